@@ -1,0 +1,1 @@
+"""The code that runs experts, and the selector that picks among it."""

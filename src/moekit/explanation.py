@@ -1,0 +1,48 @@
+"""`explain`: what will run, and why."""
+
+import torch
+
+from moekit.backends.selector import choose
+from moekit.errors import MoEError, require_instance
+from moekit.experts import Experts
+from moekit.formats.weights import format_name
+from moekit.layer import MoE
+
+
+def explain(layer_or_model: torch.nn.Module) -> str:
+    """The backend that each MoE layer uses, why the others declined, and its weights' memory.
+
+    The text is for people, and may change between releases.
+    """
+    require_instance("explain's argument", layer_or_model, torch.nn.Module)
+    modules = dict(layer_or_model.named_modules())
+    top_k = {id(one.experts): one.router.top_k for one in modules.values() if isinstance(one, MoE)}
+    alike: dict[str, list[str]] = {}
+    for name, module in modules.items():
+        if isinstance(module, Experts):
+            alike.setdefault(_report(module, top_k.get(id(module), 1)), []).append(
+                name or "experts"
+            )
+    if not alike:
+        raise MoEError(f"this {type(layer_or_model).__name__} has no moekit layer; patch it first")
+    return "\n\n".join(
+        f"{names[0]}{f' and {len(names) - 1} like it' if names[1:] else ''}: {report}"
+        for report, names in alike.items()
+    )
+
+
+def _report(experts: Experts, top_k: int) -> str:
+    layer = experts._describe()
+    choice = choose(layer, layer.device)
+    formats = " and ".join(dict.fromkeys(map(format_name, (layer.up, layer.down))))
+    size = sum(tensor.nbytes for tensor in experts.buffers())
+    lines = [
+        f"{layer.local_experts} {'gated' if layer.gate is not None else 'non-gated'} "
+        f"{layer.activation.kind} experts, hidden {layer.hidden_size}, "
+        f"intermediate {layer.intermediate_size}",
+        f"weights: {formats}, {size / 2**20:.1f} MiB of memory on {layer.device}",
+        f"backend: {choice.backend.name}",
+        *(f"  {line}" for line in choice.backend(layer).describe(top_k)),
+        *(f"{name} declined: {reason}" for name, reason in choice.declined.items()),
+    ]
+    return "\n  ".join(lines)

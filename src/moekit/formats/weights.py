@@ -1,0 +1,60 @@
+"""Operations on `[experts, out, in]` weights, whether plain or quantized."""
+
+import torch
+
+from moekit.errors import MoEError, dtype_name
+from moekit.formats.codec import Parts
+from moekit.formats.format import Format
+from moekit.formats.tensors import QuantizedWeight, codec_of, present
+
+Weight = torch.Tensor | QuantizedWeight
+ROWS, COLUMNS = -2, -1
+
+
+def format_of(weight: Weight) -> Format | None:
+    return weight.format if isinstance(weight, QuantizedWeight) else None
+
+
+def format_name(weight: Weight) -> str:
+    return str(weight.format) if isinstance(weight, QuantizedWeight) else dtype_name(weight.dtype)
+
+
+def as_float(weight: Weight) -> torch.Tensor:
+    return weight.dequantize() if isinstance(weight, QuantizedWeight) else weight.float()
+
+
+def select_experts(weight: Weight, index: int | slice | torch.Tensor) -> Weight:
+    """`weight[index]`: a view for an integer or a slice, a copy for a tensor of ids."""
+    if not isinstance(weight, QuantizedWeight):
+        return weight[index]
+    parts = Parts(**{name: part[index] for name, part in present(weight._parts).items()})
+    return QuantizedWeight._from_parts(weight.format, parts, weight.columns)
+
+
+def alignment(weight: Weight, dimension: int) -> int:
+    """What a cut along ROWS or COLUMNS must start on a multiple of, to split no scale group."""
+    return (
+        codec_of(weight.format).alignment(dimension) if isinstance(weight, QuantizedWeight) else 1
+    )
+
+
+def shard(weight: Weight, dimension: int, start: int, stop: int) -> Weight:
+    """A view of ROWS or COLUMNS `start:stop`."""
+    if not 0 <= start <= stop <= weight.shape[dimension]:
+        raise MoEError(f"cannot cut {start}:{stop} from a size of {weight.shape[dimension]}")
+    if not isinstance(weight, QuantizedWeight):
+        return weight.narrow(dimension, start, stop - start)
+    parts = codec_of(weight.format).shard(weight._parts, dimension, start, stop)
+    columns = stop - start if dimension == COLUMNS else weight.columns
+    return QuantizedWeight._from_parts(weight.format, parts, columns)
+
+
+def check_values(name: str, weight: Weight) -> None:
+    """Refuse dead or non-finite scales and NaN codes. It reads every expert, and syncs."""
+    if not isinstance(weight, QuantizedWeight) or weight.data.is_meta:
+        return
+    codec, tensors = codec_of(weight.format), present(weight._parts)
+    for expert in range(weight.shape[0]):
+        parts = Parts(**{part: tensor[expert] for part, tensor in tensors.items()})
+        if fault := codec.find_fault(parts, weight.columns):
+            raise MoEError(f"{name} of expert {expert}: {fault}")

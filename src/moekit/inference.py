@@ -1,0 +1,48 @@
+"""What makes a module inference-only: fixed dtypes for some buffers, and no backward pass."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn, Self
+
+import torch
+
+from moekit.errors import MoEError
+
+
+class InferenceModule(torch.nn.Module):
+    """A module whose scales, codes and ids follow it between devices but ignore dtype casts."""
+
+    def _keeps_dtype(self, buffer: str) -> bool:
+        return True
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        kept = {id(tensor) for name, tensor in self._buffers.items() if self._keeps_dtype(name)}
+
+        def convert(tensor: torch.Tensor) -> torch.Tensor:
+            if id(tensor) in kept:
+                probe = fn(tensor.new_empty(0))
+                if probe.dtype != tensor.dtype:
+                    return tensor.to(probe.device)
+            return fn(tensor)
+
+        super()._apply(convert, recurse)
+        return self
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, compute: Callable[[], torch.Tensor], *inputs: object) -> torch.Tensor:
+        return compute()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> NoReturn:
+        raise MoEError("moekit is for inference: there is no backward pass through its layers")
+
+
+def without_backward(compute: Callable[[], torch.Tensor], *inputs: object) -> torch.Tensor:
+    """`compute()`, tied to `inputs` so that a backward pass raises instead of losing gradients."""
+    if torch.is_grad_enabled() and any(
+        getattr(tensor, "requires_grad", False) for tensor in inputs
+    ):
+        output: torch.Tensor = _NoBackward.apply(compute, *inputs)
+        return output
+    return compute()

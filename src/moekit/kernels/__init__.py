@@ -1,0 +1,1 @@
+"""Triton and Gluon kernels: no policy and no validation. Importing them needs Triton."""

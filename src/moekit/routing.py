@@ -1,0 +1,149 @@
+"""The routing record, a router's rule, and the rule's plain PyTorch specification."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple
+
+import torch
+from torch.nn import functional
+
+from moekit.errors import (
+    FLOAT_DTYPES,
+    ID_DTYPES,
+    MoEError,
+    require_choice,
+    require_integer,
+    require_number,
+    require_tensor,
+)
+
+# Infinite logits are pulled in to +-LARGEST_LOGIT, and NaN ranks below all of them.
+LARGEST_LOGIT = 1e38
+NAN_RANK = -1.5e38
+# Keeps renormalization finite when every chosen score underflows.
+EPSILON = 1e-20
+
+
+@dataclass(frozen=True, eq=False)
+class Routing:
+    """Which experts each token goes to, and with what weight.
+
+    An id outside `[0, experts)` is a hole: it adds exactly zero, whatever its weight holds.
+
+    Attributes:
+        ids: `[tokens, top_k]`, int32 or int64. An id that repeats in a row counts each time.
+        weights: `[tokens, top_k]`, floating point.
+        counts: `[experts]` rows of each expert, where rows are already grouped by expert.
+            It must agree with `ids`; a backend may use it to skip counting.
+        expected_rows: about how many of the routes are not holes. It only steers tile sizes.
+    """
+
+    ids: torch.Tensor
+    weights: torch.Tensor
+    _: KW_ONLY
+    counts: torch.Tensor | None = None
+    expected_rows: int | None = None
+
+    def __post_init__(self) -> None:
+        require_tensor("routing ids", self.ids, ID_DTYPES, ("tokens", "top_k"))
+        device = self.ids.device
+        require_tensor("routing weights", self.weights, FLOAT_DTYPES, self.ids.shape, device)
+        if self.counts is not None:
+            require_tensor("routing counts", self.counts, ID_DTYPES, ("experts",), device)
+        if self.expected_rows is not None:
+            require_integer("expected_rows", self.expected_rows, least=0)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How logits become a `Routing`. See `Router` for the fields."""
+
+    num_experts: int
+    top_k: int
+    scoring: str
+    renormalize: bool
+    scale: float
+    groups: tuple[int, int] | None
+    group_score: str
+
+    def __post_init__(self) -> None:
+        require_integer("num_experts", self.num_experts)
+        require_integer("top_k", self.top_k)
+        require_choice("scoring", self.scoring, ("softmax", "sigmoid", "sqrt-softplus"))
+        require_choice("group_score", self.group_score, ("top2", "max"))
+        require_number("scale", self.scale)
+        if self.top_k > self.num_experts:
+            raise MoEError(f"top_k is {self.top_k}; expected at most {self.num_experts} experts")
+        if self.groups is None:
+            return
+        if not isinstance(self.groups, tuple | list) or len(self.groups) != 2:
+            raise MoEError(f"groups is {self.groups!r}; expected (number of groups, groups kept)")
+        count, kept = self.groups
+        require_integer("the number of groups", count)
+        require_integer("the number of groups kept", kept)
+        if self.num_experts % count or kept > count:
+            raise MoEError(
+                f"groups is {self.groups}; expected a number of groups that divides "
+                f"{self.num_experts} experts, and no more kept than there are"
+            )
+        if (within := kept * self.num_experts // count) < self.top_k:
+            raise MoEError(f"groups={self.groups} keeps {within} experts; top_k is {self.top_k}")
+        object.__setattr__(self, "groups", None if kept == count else (count, kept))
+
+
+class Scores(NamedTuple):
+    """A routing that is not computed yet, so that a backend can fuse it into a kernel."""
+
+    rule: Rule
+    logits: torch.Tensor  # [tokens, experts]
+    selection_bias: torch.Tensor | None  # fp32 [experts]
+    ids: torch.Tensor | None  # [tokens, top_k], where a hash table has already chosen
+
+
+def route(scores: Scores) -> Routing:
+    """The specification of the routing kernel: int32 ids, best first, and fp32 weights.
+
+    Ties go to the lowest id. A NaN logit ranks last, and gives a NaN weight if it is chosen.
+    """
+    rule, raw = scores.rule, scores.logits.float()
+    logits = raw.clamp(-LARGEST_LOGIT, LARGEST_LOGIT).nan_to_num(NAN_RANK)
+    if rule.scoring == "softmax":
+        values = logits.softmax(-1)
+    elif rule.scoring == "sigmoid":
+        values = logits.sigmoid()
+    else:
+        values = functional.softplus(logits).sqrt()
+
+    if scores.ids is not None:
+        ids = scores.ids.long()
+    elif scores.selection_bias is None and rule.groups is None:
+        # Every scoring rises with the logit, which still tells apart scores that saturate.
+        ids = _best(logits, rule.top_k)
+    else:
+        merit = values if scores.selection_bias is None else values + scores.selection_bias
+        merit = merit.clamp(-LARGEST_LOGIT, LARGEST_LOGIT)
+        merit = merit.masked_fill(raw.isnan() | merit.isnan(), NAN_RANK)
+        ids = _best(_drop_groups(merit, rule), rule.top_k)
+
+    weights = values.gather(1, ids)
+    if rule.renormalize and rule.scoring == "softmax":
+        weights = logits.gather(1, ids).softmax(-1)
+    elif rule.renormalize:
+        weights = weights / (weights.sum(-1, keepdim=True) + EPSILON)
+    weights = (weights * rule.scale).masked_fill(raw.gather(1, ids).isnan(), torch.nan)
+    return Routing(ids.int(), weights)
+
+
+def _best(merit: torch.Tensor, count: int) -> torch.Tensor:
+    # torch.topk promises no order among ties.
+    return merit.argsort(dim=-1, descending=True, stable=True)[..., :count]
+
+
+def _drop_groups(merit: torch.Tensor, rule: Rule) -> torch.Tensor:
+    if rule.groups is None:
+        return merit
+    count, kept = rule.groups
+    grouped = merit.unflatten(1, (count, rule.num_experts // count))
+    leaders = min(2 if rule.group_score == "top2" else 1, grouped.shape[-1])
+    best = _best(grouped.topk(leaders).values.sum(-1), kept)
+    dropped = torch.ones_like(grouped[..., 0], dtype=torch.bool).scatter(1, best, False)
+    return grouped.masked_fill(dropped[..., None], -torch.inf).flatten(1)

@@ -1,0 +1,1 @@
+"""Which kernel and which tiles a batch gets."""
