@@ -58,7 +58,7 @@ class Format:
         require_choice("format", name, _PRESETS)
         element, usual_scale_type, shape = _PRESETS[name]
         if group is not None:
-            if name not in ("int4", "fp8-block") or group not in GROUP_SIZES:
+            if name not in ("int4", "fp8-block") or not _is_group_size(group):
                 raise MoEError(
                     f"format {name!r} was given group={group!r}; "
                     f"only int4 and fp8-block take one, of {GROUP_SIZES}"
@@ -89,6 +89,10 @@ class Format:
     def __str__(self) -> str:
         variations = self._variations()
         return f"{self.name} ({', '.join(variations)})" if variations else self.name
+
+
+def _is_group_size(group: object) -> bool:
+    return isinstance(group, int) and group in GROUP_SIZES
 
 
 def as_format(format: Format | str) -> Format:

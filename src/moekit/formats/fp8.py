@@ -4,7 +4,7 @@ import torch
 
 from moekit.errors import require_tensor
 from moekit.formats.codec import SMALLEST_MAXIMUM, Codec, Parts, finite_max
-from moekit.formats.elements import E4M3, E4M3_MAX, decode_e4m3, encode_e4m3
+from moekit.formats.elements import E4M3, E4M3_MAX, decode_e4m3, encode_e4m3, holds_nan
 from moekit.formats.groups import divide, group_max, spread
 from moekit.formats.scales import decode_ue8m0, encode_ue8m0
 
@@ -42,6 +42,4 @@ class Fp8(Codec):
 
 def find_nan_code(data: torch.Tensor) -> str | None:
     """Kernels decode weights by moving bits, which would read a NaN code as 480."""
-    if data.numel() and (data.view(torch.uint8) & 0x7F).max() == 0x7F:
-        return "its data holds NaN; expected finite FP8 values"
-    return None
+    return "its data holds NaN; expected finite FP8 values" if holds_nan(data) else None

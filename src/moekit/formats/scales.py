@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional
 
-from moekit.errors import MoEError, require_tensor
+from moekit.errors import FLOAT_DTYPES, MoEError, require_instance, require_tensor
 
 __all__ = [
     "decode_ue8m0",
@@ -22,6 +22,7 @@ def encode_ue8m0(scale: torch.Tensor) -> torch.Tensor:
 
     Finite scales land in [1, 254]. Infinity and NaN become 255, which means NaN.
     """
+    require_tensor("scale", scale, FLOAT_DTYPES)
     bits = scale.float().view(torch.int32)
     exponent = ((bits >> 23 & 0xFF) + ((bits & 0x7FFFFF) != 0)).clamp(1, 254)
     return exponent.masked_fill(~scale.isfinite(), UE8M0_NAN).to(torch.uint8)
@@ -29,6 +30,7 @@ def encode_ue8m0(scale: torch.Tensor) -> torch.Tensor:
 
 def decode_ue8m0(exponents: torch.Tensor) -> torch.Tensor:
     """UE8M0 bytes as fp32, exactly."""
+    exponents = _as_bytes(exponents)
     # Byte 0 is 2^-127, a subnormal, whose bit lies in the mantissa.
     bits = (exponents.int() << 23).clamp(min=1 << 22)
     return bits.view(torch.float32).masked_fill(exponents == UE8M0_NAN, torch.nan)
@@ -36,7 +38,7 @@ def decode_ue8m0(exponents: torch.Tensor) -> torch.Tensor:
 
 def pack_ue8m0(exponents: torch.Tensor) -> torch.Tensor:
     """`[..., n]` bytes to `[..., ceil(n / 4)]` int32, the first of four in the low byte."""
-    require_tensor("exponents", exponents, (torch.uint8,))
+    exponents = _as_bytes(exponents)
     return functional.pad(exponents, (0, -exponents.shape[-1] % 4)).contiguous().view(torch.int32)
 
 
@@ -51,6 +53,9 @@ def unpack_ue8m0(words: torch.Tensor, count: int) -> torch.Tensor:
 
 def swizzle(scale: torch.Tensor) -> torch.Tensor:
     """`[..., rows, columns]` scales in Blackwell's 128x4 tile order, zero-padded to whole tiles."""
+    require_instance("scale", scale, torch.Tensor)
+    if scale.dim() < 2:
+        raise MoEError(f"scale has shape {list(scale.shape)}; expected [..., rows, columns]")
     *batch, rows, columns = scale.shape
     padded = scale.new_zeros(*batch, rows + -rows % 128, columns + -columns % 4)
     padded[..., :rows, :columns] = scale
@@ -65,3 +70,8 @@ def unswizzle(swizzled: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
         raise MoEError(f"swizzled has shape {list(swizzled.shape)}; expected it to end in {padded}")
     tiles = swizzled.reshape(*swizzled.shape[:-2], padded[0] // 128, padded[1] // 4, 32, 4, 4)
     return tiles.transpose(-4, -2).reshape(swizzled.shape)[..., :rows, :columns]
+
+
+def _as_bytes(exponents: torch.Tensor) -> torch.Tensor:
+    require_tensor("exponents", exponents, (torch.uint8, torch.float8_e8m0fnu))
+    return exponents.view(torch.uint8)

@@ -5,8 +5,8 @@ from typing import Self
 
 import torch
 
-from moekit.errors import FLOAT_DTYPES, MoEError, require_tensor
-from moekit.formats.codec import Codec, Parts
+from moekit.errors import FLOAT_DTYPES, MoEError, require_instance, require_integer, require_tensor
+from moekit.formats.codec import SMALLEST_NORMAL, Codec, Parts
 from moekit.formats.format import GROUP_SIZES, Format, as_format
 from moekit.formats.fp8 import Fp8
 from moekit.formats.int4 import Int4
@@ -45,8 +45,10 @@ class _Quantized:
 
     def _adopt(self, format: Format, parts: Parts, columns: int | None) -> Parts:
         if isinstance(parts.global_scale, float | int) and isinstance(parts.data, torch.Tensor):
-            overall = torch.full((), float(parts.global_scale), device=parts.data.device)
+            overall = parts.data.new_full((), parts.global_scale, dtype=torch.float32)
             parts = parts._replace(global_scale=overall)
+        if columns is not None:
+            require_integer("columns", columns, least=0)
         parts, columns = codec_of(format).adopt(parts, columns)
         object.__setattr__(self, "format", format)
         object.__setattr__(self, "data", parts.data)
@@ -153,7 +155,8 @@ class QuantizedRows(_Quantized):
         format = _row_format(format)
         if dtype not in FLOAT_DTYPES:
             raise MoEError(f"dtype is {dtype}; expected bfloat16, float16 or float32")
-        if isinstance(data, torch.Tensor) and data.dim() != 2:
+        require_instance("data", data, torch.Tensor)
+        if data.dim() != 2:
             raise MoEError(f"data has shape {list(data.shape)}; expected [tokens, hidden]")
         if getattr(scale, "dtype", None) == torch.int32 and format.element == "e4m3":
             scale = unpack_ue8m0(scale, -(-data.shape[1] // (format.group[1] or data.shape[1])))
@@ -205,7 +208,7 @@ def quantize_rows(
     if scale is not None:
         if not has_tensor_scale(format):
             raise MoEError(f"scale was given, but {format} has no static scale")
-        scale = static_scale("scale", scale, x.device, check=not torch.is_tensor(scale))
+        scale = static_scale("scale", scale, x.device, sync=False)
     data, scales, overall, _ = codec_of(format).quantize(x, scale)
     return QuantizedRows(
         format, data, scales, dtype=x.dtype, global_scale=overall, columns=x.shape[1]
@@ -213,17 +216,22 @@ def quantize_rows(
 
 
 def static_scale(
-    name: str, scale: torch.Tensor | float, device: torch.device, *, check: bool = True
+    name: str, scale: torch.Tensor | float, device: torch.device, *, sync: bool = True
 ) -> torch.Tensor:
-    """One fp32 scalar: the largest, if each expert has its own, since experts share their rows."""
+    """One fp32 scalar: the largest, if each expert has its own, since experts share their rows.
+
+    Without `sync`, a tensor's values are not checked.
+    """
     if isinstance(scale, float | int):
-        scale = torch.tensor(float(scale))
+        if not SMALLEST_NORMAL <= scale <= torch.finfo(torch.float32).max:
+            raise MoEError(f"{name} is {scale:g}; expected a positive, finite scale")
+        return torch.full((), scale, dtype=torch.float32, device=device)
     require_tensor(name, scale, FLOAT_DTYPES)
     scale = scale.detach().float().flatten()
     if not len(scale):
         raise MoEError(f"{name} is empty; expected a scale")
-    if check and not scale.is_meta:
-        sound = scale.isfinite() & (scale >= torch.finfo(torch.float32).tiny)
+    if sync and not scale.is_meta:
+        sound = scale.isfinite() & (scale >= SMALLEST_NORMAL)
         if not sound.all():
             index = int((~sound).nonzero()[0])
             owner = f" of expert {index}" if len(scale) > 1 else ""

@@ -3,9 +3,8 @@
 import torch
 
 from moekit.errors import MoEError, dtype_name
-from moekit.formats.codec import Parts
 from moekit.formats.format import Format
-from moekit.formats.tensors import QuantizedWeight, codec_of, present
+from moekit.formats.tensors import QuantizedWeight, codec_of
 
 Weight = torch.Tensor | QuantizedWeight
 ROWS, COLUMNS = -2, -1
@@ -27,8 +26,7 @@ def select_experts(weight: Weight, index: int | slice | torch.Tensor) -> Weight:
     """`weight[index]`: a view for an integer or a slice, a copy for a tensor of ids."""
     if not isinstance(weight, QuantizedWeight):
         return weight[index]
-    parts = Parts(**{name: part[index] for name, part in present(weight._parts).items()})
-    return QuantizedWeight._from_parts(weight.format, parts, weight.columns)
+    return QuantizedWeight._from_parts(weight.format, weight._parts.select(index), weight.columns)
 
 
 def alignment(weight: Weight, dimension: int) -> int:
@@ -53,8 +51,7 @@ def check_values(name: str, weight: Weight) -> None:
     """Refuse dead or non-finite scales and NaN codes. It reads every expert, and syncs."""
     if not isinstance(weight, QuantizedWeight) or weight.data.is_meta:
         return
-    codec, tensors = codec_of(weight.format), present(weight._parts)
+    codec = codec_of(weight.format)
     for expert in range(weight.shape[0]):
-        parts = Parts(**{part: tensor[expert] for part, tensor in tensors.items()})
-        if fault := codec.find_fault(parts, weight.columns):
+        if fault := codec.find_fault(weight._parts.select(expert), weight.columns):
             raise MoEError(f"{name} of expert {expert}: {fault}")
