@@ -8,9 +8,10 @@ import torch
 from moekit.activation import Activation, resolve_activation
 from moekit.backends.interface import Backend, Description, Rows
 from moekit.backends.selector import choose, require_known
-from moekit.backends.validation import check_description
+from moekit.backends.validation import check_description, check_structure
 from moekit.errors import (
     FLOAT_DTYPES,
+    ID_DTYPES,
     MoEError,
     dtype_name,
     require_instance,
@@ -157,7 +158,7 @@ class Experts(InferenceModule):
     def _check_rows(self, x: Rows, per_token: torch.Tensor, name: str, layer: Description) -> None:
         if not isinstance(x, QuantizedRows):
             require_tensor("x", x, FLOAT_DTYPES)
-        require_shape("x", x.shape, ("tokens", self.hidden_size))
+        require_shape("x", x.shape, ("tokens", layer.hidden_size))
         if per_token.shape[0] != x.shape[0]:
             raise MoEError(f"{name} is for {len(per_token)} tokens; x has {x.shape[0]}")
         device = layer.device
@@ -193,10 +194,17 @@ class Experts(InferenceModule):
     def _backend(self) -> Backend:
         """Chosen on first use, and again after anything that it was chosen for changes."""
         backend: Backend | None = self.__dict__.get("_chosen")
+        if not torch.compiler.is_compiling():
+            # Offloading hooks and torch.func swap tensors without telling the module.
+            addresses = [held.data_ptr() for held in self._buffers.values() if held is not None]
+            if addresses != self.__dict__.get("_addresses"):
+                backend = self.__dict__["_chosen"] = None
+                self.__dict__["_addresses"] = addresses
         if backend is None:
             layer = self._describe()
             if layer.device.type == "meta":
                 raise MoEError("the experts' weights are on the meta device; expected real ones")
+            check_structure(layer)
             backend = self.__dict__["_chosen"] = choose(layer, layer.device).backend(layer)
         return backend
 
@@ -207,6 +215,7 @@ class Experts(InferenceModule):
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
         state.pop("_chosen", None)
+        state.pop("_addresses", None)
         return state
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
@@ -224,7 +233,7 @@ class Experts(InferenceModule):
             if held is not None and (tensor := state.get(prefix + name)) is not None:
                 # Copying would convert codes and scales to the held dtype without a word.
                 exact = self._keeps_dtype(name) and name != "expert_map"
-                dtypes = FLOAT_DTYPES if held.is_floating_point() else (torch.int32, torch.int64)
+                dtypes = FLOAT_DTYPES if held.is_floating_point() else ID_DTYPES
                 require_tensor(
                     prefix + name, tensor, (held.dtype,) if exact else dtypes, held.shape
                 )

@@ -1,6 +1,7 @@
-"""What makes a module inference-only: fixed dtypes for some buffers, and no backward pass."""
+"""What makes a module inference-only: dtypes that stay as chosen, and no backward pass."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn, Self
 
 import torch
@@ -26,6 +27,13 @@ class InferenceModule(torch.nn.Module):
 
         super()._apply(convert, recurse)
         return self
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    """For code that has chosen each product's dtype, which a caller's autocast would narrow."""
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()
 
 
 class _NoBackward(torch.autograd.Function):

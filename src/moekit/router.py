@@ -90,12 +90,17 @@ class Router(InferenceModule):
         token_ids = token_ids.flatten()
         unknown = (token_ids < 0) | (token_ids >= len(table))
         assert self._unknown_token is not None
-        self._unknown_token.logical_or_(unknown.any())
-        if logits.is_cpu and not torch.compiler.is_compiling():
-            self._raise_fault()
+        if torch.compiler.is_compiling():
+            self._unknown_token.logical_or_(unknown.any())
+        else:
+            with torch.inference_mode():  # the only mode that can write a flag made in it
+                self._unknown_token.logical_or_(unknown.any())
+            if logits.is_cpu:
+                self._raise_fault()
         logits = logits.masked_fill(unknown[:, None], torch.nan)
         return Scores(self._rule, logits, None, table[token_ids.masked_fill(unknown, 0)])
 
+    @torch.inference_mode()
     def _raise_fault(self) -> None:
         if self.table is not None and self._unknown_token is not None and self._unknown_token:
             self._unknown_token.zero_()
@@ -110,6 +115,8 @@ class Router(InferenceModule):
 
     def _check_state(self, state: dict[str, Any], prefix: str) -> None:
         """Refuse the tensors of a state dict that the constructor would refuse."""
+        if self.selection_bias is not None and (name := prefix + "selection_bias") in state:
+            require_tensor(name, state[name], FLOAT_DTYPES, (self.num_experts,))
         if self.table is not None and prefix + "table" in state:
             self._check_table(state[prefix + "table"])
 
@@ -119,6 +126,12 @@ class Router(InferenceModule):
         if self.selection_bias is not None:
             # With assign=True it arrives in the checkpoint's dtype and strides.
             self.selection_bias = self.selection_bias.float().contiguous()
+        if self.table is not None and self._unknown_token is not None:
+            # No state dict holds the flag: it may be left on the meta device, or uninitialized.
+            if self._unknown_token.device != self.table.device:
+                self._unknown_token = self.table.new_zeros((), dtype=torch.bool)
+            with torch.inference_mode():
+                self._unknown_token.zero_()
 
     def extra_repr(self) -> str:
         return ", ".join(

@@ -7,7 +7,6 @@ from moekit.experts import Experts
 from moekit.router import Router
 
 
-@torch.no_grad()
 def copy_state(module: torch.nn.Module, state: dict[str, torch.Tensor]) -> None:
     """Copy some of `module.state_dict()`'s entries in, once every one has passed its checks."""
     held = module.state_dict()
@@ -17,10 +16,27 @@ def copy_state(module: torch.nn.Module, state: dict[str, torch.Tensor]) -> None:
         dtype = held[name].dtype
         alike = next((kind for kind in (FLOAT_DTYPES, ID_DTYPES) if dtype in kind), (dtype,))
         require_tensor(name, tensor, alike, held[name].shape)
-        if tensor.is_meta:
+        if tensor.is_meta or held[name].is_meta:
             raise MoEError(f"tensor {name} is on the meta device; expected real values")
+        if _is_broadcast(held[name]):
+            raise MoEError(f"the layer's {name} is a broadcast view; expected memory to write to")
     for prefix, child in module.named_modules():
         if isinstance(child, Experts | Router):
             child._check_state(state, f"{prefix}." if prefix else "")
-    for name, tensor in state.items():
-        held[name].copy_(tensor)
+    # A source that is a view of the layer, as in a swap, would be overwritten before it is read.
+    written = {_storage(held[name]) for name in state}
+    sources = {
+        name: tensor.clone() if _storage(tensor) in written else tensor
+        for name, tensor in state.items()
+    }
+    with torch.inference_mode():  # the only mode that can write a layer built in it
+        for name, tensor in sources.items():
+            held[name].copy_(tensor)
+
+
+def _is_broadcast(tensor: torch.Tensor) -> bool:
+    return any(size > 1 and not tensor.stride(axis) for axis, size in enumerate(tensor.shape))
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()

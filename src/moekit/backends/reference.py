@@ -6,6 +6,7 @@ from moekit.activation import activate
 from moekit.backends.interface import Backend, Description, Rows
 from moekit.backends.rounding import hidden_values, input_values
 from moekit.formats.weights import Weight, as_float, select_experts
+from moekit.inference import without_autocast
 from moekit.routing import Routing
 
 
@@ -62,9 +63,10 @@ class ReferenceBackend(Backend):
         self, rows: torch.Tensor, weight: Weight, bias: torch.Tensor | None, expert: int
     ) -> torch.Tensor:
         matrix = as_float(select_experts(weight, expert))
-        if self.description.options.batch_invariant:
-            # BLAS picks its order of summation from the number of rows and their alignment.
-            products = torch.stack([matrix @ row.clone() for row in rows])
-        else:
-            products = rows @ matrix.T
+        with without_autocast(rows.device):
+            if self.description.options.batch_invariant:
+                # BLAS picks its order of summation from the number of rows and their alignment.
+                products = torch.stack([matrix @ row.clone() for row in rows])
+            else:
+                products = rows @ matrix.T
         return products if bias is None else products + bias[expert].float()

@@ -8,12 +8,24 @@ from moekit.formats.tensors import QuantizedWeight, has_tensor_scale
 from moekit.formats.weights import check_values, format_name, format_of
 
 
-def check_description(layer: Description) -> None:
+def check_structure(layer: Description) -> None:
+    """Shapes, dtypes, devices and options: all that can be checked without a host sync."""
     _check_weights(layer)
     _check_biases(layer)
     _check_rounding(layer)
     if layer.expert_map is not None:
-        _check_expert_map(layer.expert_map, layer)
+        require_tensor("expert_map", layer.expert_map, ID_DTYPES, ("global experts",), layer.device)
+        if not len(layer.expert_map):
+            raise MoEError("expert_map is empty; expected an entry for each global expert")
+
+
+def check_description(layer: Description) -> None:
+    """The structure, and then the values of scales, codes and ids."""
+    check_structure(layer)
+    if (ids := layer.expert_map) is not None and not ids.is_meta:
+        if len(outside := ids[(ids < -1) | (ids >= layer.local_experts)]):
+            last = layer.local_experts - 1
+            raise MoEError(f"expert_map holds {outside[0]}; expected -1 to {last}")
     for name in ("gate", "up", "down"):
         if (weight := getattr(layer, name)) is not None:
             check_values(name, weight)
@@ -75,13 +87,3 @@ def _check_rounding(layer: Description) -> None:
                 f"input_format {format.name!r} without {name} takes its scale from the whole "
                 f"batch, which batch_invariant forbids; give {name} or a per-token format"
             )
-
-
-def _check_expert_map(expert_map: torch.Tensor, layer: Description) -> None:
-    require_tensor("expert_map", expert_map, ID_DTYPES, ("global experts",), layer.device)
-    if not len(expert_map):
-        raise MoEError("expert_map is empty; expected an entry for each global expert")
-    if expert_map.is_meta:
-        return
-    if len(outside := expert_map[(expert_map < -1) | (expert_map >= layer.local_experts)]):
-        raise MoEError(f"expert_map holds {outside[0]}; expected -1 to {layer.local_experts - 1}")
