@@ -1,0 +1,120 @@
+"""Time Granite's 24 MoE blocks on the CPU: moekit against transformers' own implementations.
+
+    python benchmarks/cpu.py [--dtype bfloat16] [--quantize fp8-block int4]
+
+docs/cpu.md gives the method and the results.
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import moekit
+
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+TEXT = Path(__file__).parent.parent / "LICENSE"
+PREFILL_TOKENS = 256
+Block = Callable[[torch.Tensor], torch.Tensor]
+
+
+def record_inputs(model: torch.nn.Module, blocks: list[torch.nn.Module]) -> list[torch.Tensor]:
+    """What each block receives on real text, so that the routing is as uneven as in use."""
+    words = " ".join(TEXT.read_text(encoding="utf-8").split())
+    tokens = AutoTokenizer.from_pretrained(MODEL)(words, return_tensors="pt").input_ids
+    inputs: list[torch.Tensor] = []
+    hooks = [
+        block.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0]))
+        for block in blocks
+    ]
+    model(tokens[:, :PREFILL_TOKENS])
+    for hook in hooks:
+        hook.remove()
+    return inputs
+
+
+def through_transformers(block: torch.nn.Module, implementation: str) -> Block:
+    def run(x: torch.Tensor) -> torch.Tensor:
+        block.experts.config._experts_implementation_internal = implementation
+        return block(x)
+
+    return run
+
+
+def through_moekit(block: torch.nn.Module, format: str | None = None) -> Block:
+    """A layer that borrows the block's weights, or holds a quantized copy of them."""
+    gate, up = block.experts.gate_up_proj.chunk(2, 1)
+    weights = {"gate": gate, "up": up, "down": block.experts.down_proj}
+    if format:
+        weights = {name: moekit.quantize(weight, format) for name, weight in weights.items()}
+    router = moekit.Router(block.router.num_experts, block.router.top_k)
+    return moekit.MoE(router, moekit.Experts(**weights), to_logits=block.router.weight)
+
+
+def measure(
+    sides: dict[str, list[Block]], inputs: list[torch.Tensor], rounds: int
+) -> dict[str, float]:
+    """Milliseconds for all blocks, from each block's fastest round.
+
+    The sides take turns by whole passes, so that no block finds its weights in the cache.
+    """
+    fastest = {name: [float("inf")] * len(inputs) for name in sides}
+    for _ in range(rounds):
+        for name, blocks in sides.items():
+            for index, (block, x) in enumerate(zip(blocks, inputs, strict=True)):
+                start = time.perf_counter()
+                block(x)
+                fastest[name][index] = min(fastest[name][index], time.perf_counter() - start)
+    return {name: 1000 * sum(times) for name, times in fastest.items()}
+
+
+def compare(blocks: list[torch.nn.Module], inputs: list[torch.Tensor], rounds: int) -> str:
+    # batched_mm copies an expert for each route: 6 GB a block for this prefill in bfloat16.
+    names = ["eager", "grouped_mm", *(["batched_mm"] if inputs[0].shape[1] == 1 else [])]
+    sides = {name: [through_transformers(block, name) for block in blocks] for name in names}
+    sides["moekit"] = [through_moekit(block) for block in blocks]
+    expected, found = (sides[name][0](inputs[0]).float() for name in ("eager", "moekit"))
+    error = (found - expected).norm() / expected.norm()
+    times = measure(sides, inputs, rounds)
+    speedup = min(times[name] for name in names) / times["moekit"]
+    listed = ", ".join(f"{name} {milliseconds:.1f} ms" for name, milliseconds in times.items())
+    return f"{listed}: {speedup:.2f}x the best (relative L2 difference {error:.0e})"
+
+
+@torch.inference_mode()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    dtypes = ["float32", "bfloat16"]
+    parser.add_argument("--dtype", nargs="*", choices=dtypes, default=dtypes)
+    parser.add_argument("--quantize", nargs="+", default=[], help="also time these formats")
+    parser.add_argument("--rounds", type=int, default=3, help="of prefill; decode gets 5x as many")
+    arguments = parser.parse_args()
+
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    blocks = [layer.block_sparse_moe for layer in model.model.layers]
+    recorded = record_inputs(model, blocks)
+    capability = torch.backends.cpu.get_cpu_capability()
+    print(f"torch {torch.__version__}, {capability}, {torch.get_num_threads()} threads")
+
+    def phases(dtype: torch.dtype) -> list[tuple[str, list[torch.Tensor], int]]:
+        model.to(dtype)  # exact either way: the checkpoint is bfloat16
+        return [
+            ("prefill", [x.to(dtype) for x in recorded], arguments.rounds),
+            ("decode", [x[:, -1:].to(dtype) for x in recorded], 5 * arguments.rounds),
+        ]
+
+    for dtype in arguments.dtype:
+        for phase, inputs, rounds in phases(getattr(torch, dtype)):
+            print(f"{dtype} {phase}: {compare(blocks, inputs, rounds)}", flush=True)
+    for format in arguments.quantize:
+        cases = phases(torch.bfloat16)
+        side = {format: [through_moekit(block, format) for block in blocks]}
+        for phase, inputs, rounds in cases:
+            print(f"{format} {phase}: {measure(side, inputs, rounds)[format]:.1f} ms", flush=True)
+
+
+if __name__ == "__main__":
+    main()
