@@ -46,6 +46,8 @@ class Format:
     scale_type: str
     group: Group
     zero_points: bool
+    # Names the codec. MXFP8 and FP8 can agree in all else, yet store their scales differently.
+    _family: str
 
     def __init__(
         self,
@@ -70,6 +72,7 @@ class Format:
         if zero_points and name != "int4":
             raise MoEError(f"format {name!r} has no zero points; only int4 does")
         object.__setattr__(self, "name", name)
+        object.__setattr__(self, "_family", name.partition("-")[0])
         object.__setattr__(self, "element", element)
         object.__setattr__(self, "scale_type", scale_type or usual_scale_type)
         object.__setattr__(self, "group", shape)

@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional
 
-from moekit.errors import FLOAT_DTYPES, MoEError, require_instance, require_tensor
+from moekit.errors import FLOAT_DTYPES, MoEError, require_instance, require_integer, require_tensor
 
 __all__ = [
     "decode_ue8m0",
@@ -39,14 +39,18 @@ def decode_ue8m0(exponents: torch.Tensor) -> torch.Tensor:
 def pack_ue8m0(exponents: torch.Tensor) -> torch.Tensor:
     """`[..., n]` bytes to `[..., ceil(n / 4)]` int32, the first of four in the low byte."""
     exponents = _as_bytes(exponents)
-    return functional.pad(exponents, (0, -exponents.shape[-1] % 4)).contiguous().view(torch.int32)
+    if not exponents.dim():
+        raise MoEError("exponents has shape []; expected [..., groups]")
+    padded = functional.pad(exponents, (0, -exponents.shape[-1] % 4))
+    return padded.flatten().view(torch.int32).view(*padded.shape[:-1], padded.shape[-1] // 4)
 
 
 def unpack_ue8m0(words: torch.Tensor, count: int) -> torch.Tensor:
     """The inverse of `pack_ue8m0`, for `count` bytes a row. `words` may be column-major."""
     require_tensor("words", words, (torch.int32,))
-    if words.shape[-1] != -(-count // 4):
-        raise MoEError(f"words has {words.shape[-1]} columns; expected {-(-count // 4)}")
+    require_integer("count", count, least=0)
+    if words.shape[-1:] != (width := -(-count // 4),):
+        raise MoEError(f"words has shape {list(words.shape)}; expected [..., {width}]")
     shifts = torch.arange(0, 32, 8, device=words.device)
     return (words[..., None] >> shifts & 0xFF).to(torch.uint8).flatten(-2)[..., :count]
 
@@ -65,6 +69,7 @@ def swizzle(scale: torch.Tensor) -> torch.Tensor:
 
 def unswizzle(swizzled: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
     """The inverse of `swizzle`, for scales that were `[..., rows, columns]`."""
+    require_instance("swizzled", swizzled, torch.Tensor)
     padded = (rows + -rows % 128, columns + -columns % 4)
     if swizzled.shape[-2:] != padded:
         raise MoEError(f"swizzled has shape {list(swizzled.shape)}; expected it to end in {padded}")

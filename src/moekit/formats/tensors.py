@@ -26,7 +26,7 @@ _CODECS: dict[str, type[Codec]] = {
 
 
 def codec_of(format: Format) -> Codec:
-    return _CODECS[format.name.partition("-")[0]](format)
+    return _CODECS[format._family](format)
 
 
 def has_tensor_scale(format: Format) -> bool:
