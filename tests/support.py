@@ -1,5 +1,6 @@
 """Inputs and comparisons that the tests share."""
 
+import pytest
 import torch
 
 import moekit
@@ -62,3 +63,43 @@ def random_routing(tokens, experts, top_k, *, holes=0.0, device="cpu"):
 def build(backend, weights, *, input_format="none", batch_invariant=False, **arguments):
     options = Options(backend=backend, input_format=input_format, batch_invariant=batch_invariant)
     return Experts(**weights, **arguments, options=options)
+
+
+# Relative L2 error against the fp32 reference, where both multiply the same values.
+TOLERANCE = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-5}
+
+
+def on_devices(*cases, gpu):
+    """Parameters `(device, *case)`: every case on the CPU, and those of `gpu` on CUDA.
+
+    For tests whose every case would compile kernels of its own.
+    """
+
+    def parameters(device, case, *marks):
+        values = (device, *case) if isinstance(case, tuple) else (device, case)
+        return pytest.param(*values, id="-".join(map(str, values)), marks=marks)
+
+    return [
+        *(parameters("cpu", case) for case in cases),
+        *(parameters("cuda", case, pytest.mark.gpu) for case in gpu),
+    ]
+
+
+def random_rows(tokens, hidden=128, *, dtype=torch.bfloat16, device="cpu"):
+    return torch.randn(tokens, hidden).to(device, dtype)
+
+
+def routing_of(ids, weights=None, *, device="cpu"):
+    """From lists. The weights default to one."""
+    ids = torch.tensor(ids, dtype=torch.int32, device=device)
+    weights = torch.ones_like(ids) if weights is None else torch.tensor(weights, device=device)
+    return Routing(ids, weights.float())
+
+
+def error_against_reference(weights, x, routing, **arguments):
+    """Of the backend that `auto` chooses, which must not be the reference itself."""
+    experts = build("auto", weights, **arguments)
+    assert experts._backend().name != "reference"
+    found = experts(x, routing)
+    assert found.dtype == x.dtype
+    return relative_error(found, build("reference", weights, **arguments)(x, routing))
