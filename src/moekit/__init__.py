@@ -4,6 +4,9 @@ The names in `__all__` are the public API. Submodules are private unless the man
 """
 
 from moekit.activation import Activation
+from moekit.checkpoints.layers import load_layer
+from moekit.checkpoints.models import load_model
+from moekit.checkpoints.patching import patch
 from moekit.errors import MoEError
 from moekit.experts import Experts
 from moekit.explanation import explain
@@ -27,6 +30,9 @@ __all__ = [
     "Router",
     "Routing",
     "explain",
+    "load_layer",
+    "load_model",
+    "patch",
     "quantize",
     "quantize_rows",
 ]

@@ -1,0 +1,1 @@
+"""Reading and writing published checkpoints, and putting their layers into whole models."""

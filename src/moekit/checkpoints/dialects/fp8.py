@@ -1,0 +1,56 @@
+"""`fp8`: a scale for each tensor or block. `weight_scale_inv` multiplies, despite its name."""
+
+import torch
+
+from moekit.checkpoints.config import Config
+from moekit.checkpoints.dialects.scheme import Dialect, Scheme, fp8_blocks, is_listed
+from moekit.checkpoints.stored import Stored
+from moekit.errors import require_choice
+from moekit.formats.format import Format
+
+_BYTES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
+_EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
+
+
+class BlockScheme(Scheme):
+    def scale_part(self, stored: Stored) -> str:
+        return stored.spelling("weight_scale_inv", super().scale_part(stored))
+
+
+class Fp8(Dialect):
+    methods = ("fp8",)
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.ignored = ignored_modules(config)
+        self.activations = config.text("activation_scheme", "dynamic")
+        choices = ("dynamic", "static", "none")
+        require_choice(f"{config.origin}: activation_scheme", self.activations, choices)
+        self.expert_dtype = config.get("expert_dtype")
+        if self.expert_dtype is not None:
+            require_choice(f"{config.origin}: expert_dtype", self.expert_dtype, ("fp4", "fp8"))
+        has_blocks = config.get("weight_block_size") is not None
+        self.blocks = fp8_blocks(config, "weight_block_size") if has_blocks else None
+
+    def scheme(self, stored: Stored) -> Scheme | None:
+        if is_listed(stored.name, self.ignored):
+            return None
+        inputs = "fp8-tensor" if self.activations == "static" else self.activations
+        if self.blocks is None:
+            return Scheme(Format("fp8-tensor"), inputs)
+        # DeepSeek-V4's routed experts are MXFP4 under a config that says FP8.
+        if is_listed(stored.name, ["experts"]) and stored["weight"].dtype in _BYTES:
+            if self.expert_dtype != "fp8":
+                return Scheme(Format("mxfp4"), inputs)
+        scheme = BlockScheme(self.blocks, inputs)
+        # Going by the stored dtype, not by scale_fmt, means that no scale is ever rounded.
+        if stored[scheme.scale_part(stored)].dtype not in _EXPONENTS:
+            return scheme
+        if self.blocks.name == "fp8-group32":
+            return BlockScheme(Format("mxfp8"), inputs)
+        side = self.blocks.group[0] if self.blocks.name == "fp8-block" else None
+        return BlockScheme(Format(self.blocks.name, group=side, scale_type="ue8m0"), inputs)
+
+
+def ignored_modules(config: Config) -> list[str]:
+    return config.sequence("ignored_layers", str) + config.sequence("modules_to_not_convert", str)

@@ -1,0 +1,168 @@
+"""The routed experts' gate, up and down projections, whichever way a checkpoint lays them out."""
+
+import abc
+import math
+
+import torch
+
+from moekit.checkpoints.dialects import find_scheme
+from moekit.checkpoints.dialects.scheme import Dialect, Scheme
+from moekit.checkpoints.families import Architecture
+from moekit.checkpoints.matrices import read_weight
+from moekit.checkpoints.stored import DATA_PARTS, Modules, Stored, as_header
+from moekit.errors import FLOAT_DTYPES, MoEError
+from moekit.formats.format import GROUP_SIZES, Format
+from moekit.formats.groups import count_groups
+from moekit.formats.tensors import QuantizedWeight, static_scale
+from moekit.formats.weights import ROWS, Weight, alignment, select_experts, shard
+
+
+class Projection(abc.ABC):
+    """One projection of every expert. Building it checks every name, dtype and shape.
+
+    Attributes:
+        headers: an `[out, in]` matrix on the meta device, for each way that experts are stored.
+        modules: where each expert is stored, and how.
+    """
+
+    headers: list[Weight]
+    modules: list[tuple[Stored, Scheme | None]]
+
+    @abc.abstractmethod
+    def matrix(self, expert: int) -> Weight:
+        """`[out, in]`, as a view of what is stored if it can be."""
+
+    @abc.abstractmethod
+    def bias(self) -> torch.Tensor:
+        """`[experts, out]`."""
+
+    def whole(self) -> Weight | None:
+        """A view of all the experts, if they are stored in one tensor."""
+        return None
+
+    def input_scale(self, device: torch.device) -> torch.Tensor:
+        """The largest static scale of any expert, so that all ranks round alike."""
+        distinct = {stored.name: (stored, scheme) for stored, scheme in self.modules if scheme}
+        scales = [
+            static_scale(*scheme.input_scale(stored), device)
+            for stored, scheme in distinct.values()
+        ]
+        return torch.stack(scales).max()
+
+
+class Separate(Projection):
+    """A module for each expert."""
+
+    def __init__(
+        self, block: Modules, architecture: Architecture, dialect: Dialect | None, name: str
+    ) -> None:
+        layout, self.shape = architecture.layout, architecture.shape(name)
+        experts = [
+            block.get(*layout.names(f"experts.{expert}", name))
+            for expert in range(architecture.num_experts)
+        ]
+        data = max(DATA_PARTS, key=lambda part: sum(part in stored.names for stored in experts))
+        self.headers, self.modules = [], []
+        # Experts that look alike need one check between them, and there can be tens of thousands.
+        checked: dict[object, set[str]] = {}
+        for stored in experts:
+            stored.take(stored.spelling(data, *DATA_PARTS))
+            scheme = find_scheme(dialect, stored)
+            tensors = ((part, stored[part]) for part in sorted(stored.names))
+            look = (scheme, *((part, tensor.dtype, tensor.shape) for part, tensor in tensors))
+            if look not in checked:
+                self.headers.append(read_weight(stored.viewed(as_header), scheme, self.shape))
+                if layout.biases:
+                    stored.take("bias", FLOAT_DTYPES, self.shape[:1])
+                checked[look] = stored.used
+            stored.used |= checked[look]
+            self.modules.append((stored, scheme))
+
+    def matrix(self, expert: int) -> Weight:
+        return read_weight(*self.modules[expert], self.shape)
+
+    def bias(self) -> torch.Tensor:
+        return torch.stack([stored["bias"] for stored, _ in self.modules])
+
+
+class Stacked(Projection):
+    """One tensor for all experts, which gate and up share."""
+
+    def __init__(
+        self, block: Modules, architecture: Architecture, dialect: Dialect | None, name: str
+    ) -> None:
+        layout, experts = architecture.layout, architecture.num_experts
+        stored = block.get(*(layout.stacked_down if name == "down" else layout.stacked_gate_up))
+        self.stored = stored = stored.viewed(_untransposed) if layout.transposed else stored
+        rows, columns = architecture.shape(name)
+        self.rows = slice(None)
+        if layout.gated and name != "down":
+            second = int(name == "up")
+            halves = slice(second * rows, (second + 1) * rows)
+            self.rows, rows = slice(second, None, 2) if layout.interleaved else halves, 2 * rows
+        if "scales" in stored.names:
+            stored.take(stored.spelling("blocks", *DATA_PARTS))
+        scheme = find_scheme(dialect, stored)
+        weight = read_weight(stored, scheme, (experts, rows, columns))
+        self.weight = _some_rows(stored, weight, self.rows)
+        self.headers = [self.matrix(0).to("meta")]
+        self.modules = [(stored, scheme)] * experts
+        if layout.biases:
+            stored.take("bias", FLOAT_DTYPES, (experts, rows))
+
+    def matrix(self, expert: int) -> Weight:
+        return select_experts(self.weight, expert)
+
+    def bias(self) -> torch.Tensor:
+        return self.stored["bias"][:, self.rows]
+
+    def whole(self) -> Weight:
+        return self.weight
+
+
+def find_projections(
+    block: Modules, architecture: Architecture, dialect: Dialect | None
+) -> dict[str, Projection]:
+    layout = architecture.layout
+    is_stacked = any(name in block for name in (*layout.stacked_gate_up, *layout.stacked_down))
+    kind = Stacked if is_stacked else Separate
+    return {name: kind(block, architecture, dialect, name) for name in layout.projections}
+
+
+def _untransposed(part: str, tensor: torch.Tensor) -> torch.Tensor:
+    # gpt-oss's MXFP4 tensors are [out, in], unlike its plain ones.
+    return tensor.mT if tensor.dim() == 3 and part not in ("blocks", "scales") else tensor
+
+
+def _some_rows(stored: Stored, weight: Weight, rows: slice) -> Weight:
+    """A view of gate's or up's rows of the weight that holds both."""
+    if isinstance(weight, torch.Tensor):
+        return weight[:, rows]
+    if rows == slice(None):
+        return weight
+    height = alignment(weight, ROWS)
+    if rows.step is None:
+        if (half := rows.stop - rows.start) % height:
+            weight = _smaller_blocks(stored, weight, math.gcd(half, height))
+        return shard(weight, ROWS, rows.start, rows.stop)
+    if height > 1:
+        weight = _smaller_blocks(stored, weight, 1)
+    parts = weight._parts._replace(data=weight.data[:, rows])
+    if weight.format.group[0] == 1:
+        zero_point = None if parts.zero_point is None else parts.zero_point[:, rows]
+        parts = parts._replace(scale=parts.scale[:, rows], zero_point=zero_point)
+    return QuantizedWeight._from_parts(weight.format, parts, weight.columns)
+
+
+def _smaller_blocks(stored: Stored, weight: QuantizedWeight, side: int) -> QuantizedWeight:
+    """The same values in blocks that gate and up do not share."""
+    if side not in GROUP_SIZES:
+        raise MoEError(
+            f"{stored.name} has {weight.format} blocks that hold both gate and up rows; "
+            f"expected them to divide on a multiple of {GROUP_SIZES[0]} rows"
+        )
+    format = Format("fp8-block", group=side, scale_type=weight.format.scale_type)
+    down, across = count_groups(format.group, *weight.shape[-2:])
+    repeats = alignment(weight, ROWS) // side
+    scale = weight.scale.repeat_interleave(repeats, -2).repeat_interleave(repeats, -1)
+    return QuantizedWeight(format, weight.data, scale[:, :down, :across])

@@ -1,0 +1,77 @@
+"""The `moekit` command. Each subcommand is a function in a file of its own."""
+
+import signal
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from typing import Annotated, NoReturn
+
+import torch
+import typer
+
+import moekit
+from moekit.cli.generate import generate
+from moekit.errors import MoEError
+
+COMMANDS = (generate,)
+INTERRUPTED = 128 + signal.SIGINT
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"moekit {moekit.__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Run, inspect and quantize Mixture-of-Experts models.
+
+    Example: moekit generate ibm-granite/granite-3.1-1b-a400m-instruct "What is an expert?"
+    """
+
+
+def _terminate(number: int, frame: FrameType | None) -> NoReturn:
+    """Unwind as Ctrl-C does, so that a command removes its unfinished files."""
+    raise SystemExit(128 + number)
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run a command line, and return its exit status."""
+    app = typer.Typer(
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_root)
+    for command in COMMANDS:
+        app.command()(command)
+    try:
+        status = app(list(arguments) or ["--help"], prog_name="moekit", standalone_mode=False)
+    except (KeyboardInterrupt, typer.Abort):
+        status = INTERRUPTED
+    except (MoEError, OSError) as error:
+        return _fail(str(error), 1)
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        return _fail(f"out of memory: {str(error).partition('. If')[0]}", 1)
+    except Exception as error:
+        # A usage error's class is click's or typer's own, depending on typer's version.
+        if not hasattr(error, "format_message"):
+            raise
+        return _fail(f"{error.format_message()} (see --help)", 2)
+    if status == INTERRUPTED:
+        print("\nmoekit: stopped", file=sys.stderr)
+    return status or 0
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"moekit: error: {' '.join(message.split())}", file=sys.stderr)
+    return status
+
+
+def main() -> NoReturn:
+    signal.signal(signal.SIGTERM, _terminate)
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,123 @@
+"""The arguments, progress bars and loading steps that several commands share."""
+
+import enum
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import rich.progress
+import torch
+import typer
+from rich.console import Console
+
+from moekit.checkpoints.layers import Model, Request, as_device, weight_format
+from moekit.checkpoints.models import (
+    Progress,
+    build_model,
+    host_config,
+    import_transformers,
+    one_line,
+)
+from moekit.errors import MoEError
+from moekit.formats.format import WEIGHT_FORMATS
+from moekit.options import Options
+
+FORMATS = ", ".join(WEIGHT_FORMATS)
+
+
+class Precision(enum.StrEnum):
+    bfloat16 = enum.auto()
+    float16 = enum.auto()
+    float32 = enum.auto()
+
+
+ModelArgument = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A checkpoint folder or a hub id.")
+]
+DeviceOption = Annotated[
+    str | None, typer.Option(help="Such as cpu or cuda:1.", show_default="a GPU if there is one")
+]
+DtypeOption = Annotated[
+    Precision | None,
+    typer.Option(help="Of activations and plain weights.", show_default="the checkpoint's"),
+]
+BackendOption = Annotated[str, typer.Option(help="auto, triton, cpu or reference.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+
+
+def choose_device(name: str | None) -> torch.device:
+    device = as_device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if device.type == "meta":
+        raise MoEError("device is 'meta'; expected one that holds values, such as cpu or cuda")
+    return device
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Progress]:
+    """A bar on a terminal's stderr. Elsewhere it prints nothing."""
+    console = Console(stderr=True)
+    columns = rich.progress.Progress.get_default_columns()
+    with rich.progress.Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def open_model(source: str) -> Model:
+    """Without the hub's notices, which would bury a one-line error."""
+    from huggingface_hub import logging
+
+    logging.set_verbosity_error()
+    return Model(source)
+
+
+def load_tokenizer(model: Model) -> Any:
+    transformers = import_transformers()
+    transformers.logging.set_verbosity_error()
+    folder = model.tensors.folder
+    # With no files to read, transformers makes a tokenizer that has no vocabulary.
+    if not any(
+        (folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
+    ):
+        raise MoEError(f"{folder} has no tokenizer; expected tokenizer.json beside config.json")
+    try:
+        return transformers.AutoTokenizer.from_pretrained(
+            folder, config=host_config(model), trust_remote_code=False
+        )
+    except MoEError:
+        raise
+    except Exception as error:  # the tokenizers library raises plain Exception
+        raise MoEError(f"cannot load the tokenizer in {folder}: {one_line(error)}") from error
+
+
+def make_request(
+    model: Model,
+    device: str | None,
+    dtype: Precision | None,
+    quantize: str | None,
+    options: Options,
+) -> Request:
+    first = model.architecture.moe_layers[0]
+    return Request(
+        quantize=weight_format(quantize),
+        device=choose_device(device),
+        dtype=model.dtype(first) if dtype is None else getattr(torch, dtype.value),
+        options=options,
+    )
+
+
+def load_quietly(model: Model, request: Request) -> Any:
+    model.tensors.check_shards()  # which downloads them, with the hub's bars
+    logging = import_transformers().logging
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    with progress_bar("Loading") as progress:
+        return build_model(model, request, progress)
+
+
+def format_bytes(size: float) -> str:
+    for unit, name in ((2**30, "GiB"), (2**20, "MiB")):
+        if size >= unit:
+            return f"{size / unit:.2f} {name}"
+    return f"{size / 2**10:.2f} KiB"

@@ -1,0 +1,99 @@
+"""`moekit generate`."""
+
+import time
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from moekit.backends.selector import require_known
+from moekit.checkpoints.models import import_transformers
+from moekit.cli import common
+from moekit.errors import MoEError
+from moekit.experts import Experts
+from moekit.formats.weights import format_name
+from moekit.options import Options
+
+
+def generate(
+    model: common.ModelArgument,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What to ask the model.")],
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many.")] = 256,
+    quantize: Annotated[
+        str | None, typer.Option(metavar="FORMAT", help=f"Round the experts to {common.FORMATS}.")
+    ] = None,
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Continue the prompt, without the chat template.")
+    ] = False,
+    device: common.DeviceOption = None,
+    dtype: common.DtypeOption = None,
+    backend: common.BackendOption = "auto",
+) -> None:
+    """Stream a model's answer to a prompt, then print its speed and backend.
+
+    Example: moekit generate ibm-granite/granite-3.1-1b-a400m-instruct "Why is the sky blue?"
+    """
+    if not prompt.strip():
+        raise MoEError("PROMPT is empty; expected some text")
+    require_known(backend)
+    checkpoint = common.open_model(model)
+    tokenizer = common.load_tokenizer(checkpoint)
+    request = common.make_request(checkpoint, device, dtype, quantize, Options(backend=backend))
+    if tokenizer.chat_template and not raw:
+        inputs = tokenizer.apply_chat_template(
+            [{"role": "user", "content": prompt}],
+            add_generation_prompt=True,
+            return_dict=True,
+            return_tensors="pt",
+        )
+    else:
+        inputs = tokenizer(prompt, return_tensors="pt")
+    ids = inputs["input_ids"].to(request.device)
+    host = common.load_quietly(checkpoint, request)
+    running = _describe(host)
+    streamer = _TimedStreamer(tokenizer)
+    with torch.inference_mode():
+        host.generate(
+            input_ids=ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=max_new_tokens,
+            do_sample=False,
+            num_beams=1,
+            streamer=streamer,
+        )
+    print(f"\n{streamer.speed()}; {running}")
+
+
+class _TimedStreamer:
+    """Prints text as it comes. `generate` hands over the prompt first, then each new token."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.printer = import_transformers().TextStreamer(
+            tokenizer, skip_prompt=True, skip_special_tokens=True
+        )
+        self.times: list[float] = []
+
+    def put(self, ids: torch.Tensor) -> None:
+        self.times.append(time.perf_counter())
+        self.printer.put(ids)
+
+    def end(self) -> None:
+        self.printer.end()
+
+    def speed(self) -> str:
+        start, first, *later = self.times
+        if not later:
+            return f"1 token, {1 / (first - start):.1f} tokens/s"
+        rate = len(later) / (later[-1] - first)
+        return (
+            f"{len(later) + 1} tokens, {rate:.1f} tokens/s after {first - start:.1f} s to the first"
+        )
+
+
+def _describe(host: torch.nn.Module) -> str:
+    backends = [module._backend() for module in host.modules() if isinstance(module, Experts)]
+    kinds = (
+        f"{one.name} ({format_name(one.description.up)} on {one.description.device})"
+        for one in backends
+    )
+    return f"backend: {', '.join(dict.fromkeys(kinds))}"
