@@ -73,6 +73,14 @@ class Config:
             raise self.refusal(key, "an object")
         return Config(f"{self.origin}: {key}", value)
 
+    def without(self, *keys: str) -> dict[str, Any]:
+        """A copy of the values that has none of `keys`, at any depth."""
+        return {
+            key: self.section(key).without(*keys) if isinstance(value, Mapping) else value
+            for key, value in self.values.items()
+            if key not in keys
+        }
+
     def refusal(self, key: str, expected: str) -> MoEError:
         return MoEError(f"{self.origin}: {key} is {self.get(key)!r:.80}; expected {expected}")
 

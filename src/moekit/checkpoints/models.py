@@ -1,5 +1,6 @@
 """`load_model`: transformers builds all but the MoE blocks, which never exist unpacked."""
 
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -72,20 +73,13 @@ def host_config(model: Model) -> Any:
     # Without these, transformers neither unpacks the experts nor looks for the checkpoint's code.
     dropped = ("quantization_config", "compression_config", "auto_map")
 
-    def cleaned(values: Any) -> Any:
-        if not isinstance(values, dict):
-            return values
-        # How transformers writes infinity and NaN, which JSON lacks.
-        if values.keys() == {"__float__"}:
-            return float(values["__float__"])
-        return {
-            key: [cleaned(one) for one in value] if isinstance(value, list) else cleaned(value)
-            for key, value in values.items()
-            if key not in dropped
-        }
+    def with_floats(entry: dict[str, Any]) -> Any:
+        """transformers writes infinity and NaN, which JSON lacks, as objects."""
+        return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry
 
     try:
-        config = transformers.AutoConfig.for_model(**cleaned(dict(stored.values)))
+        values = json.loads(json.dumps(stored.without(*dropped)), object_hook=with_floats)
+        config = transformers.AutoConfig.for_model(**values)
     except Exception as error:  # its validators raise several unrelated types
         raise MoEError(f"transformers refuses {stored.origin}: {one_line(error)}") from error
     return config.get_text_config()

@@ -51,13 +51,16 @@ class Checkpoint(Mapping[str, torch.Tensor]):
         self.config = read_config(self.folder / "config.json")
         self._headers_only = headers_only
         self._open: dict[str, Any] = {}
-        self._shards = self._read_index() or dict.fromkeys(
-            self._file(SINGLE_FILE).keys(), SINGLE_FILE
-        )
+        self._shards = self._read_index()
+        self._unchecked: dict[str, set[str]] = {}  # what the index says that each shard holds
+        for name, shard in self._shards.items():
+            self._unchecked.setdefault(shard, set()).add(name)
+        if not self._shards:
+            self._shards = dict.fromkeys(self._file(SINGLE_FILE).keys(), SINGLE_FILE)
 
     def __getitem__(self, name: str) -> torch.Tensor:
         shard = self._shards[name]
-        if shard not in self._open:
+        if shard in self._unchecked:
             self._check_listing(shard)
         try:
             tensor = self._file(shard).get_tensor(name)
@@ -76,7 +79,7 @@ class Checkpoint(Mapping[str, torch.Tensor]):
 
     def check_shards(self) -> None:
         """Refuse a missing or truncated shard now, not an hour into a load."""
-        for shard in dict.fromkeys(self._shards.values()):
+        for shard in list(self._unchecked):
             self._check_listing(shard)
 
     def release(self) -> None:
@@ -104,11 +107,13 @@ class Checkpoint(Mapping[str, torch.Tensor]):
 
     def _check_listing(self, shard: str) -> None:
         held = set(self._file(shard).keys())
-        for name in held - self._shards.keys():
-            raise MoEError(f"{self.folder / shard} holds tensor {name}, which its index lacks")
-        for name, listed in self._shards.items():
-            if listed == shard and name not in held:
-                raise MoEError(f"tensor {name} is missing from {self.folder / shard}")
+        if missing := self._unchecked[shard] - held:
+            raise MoEError(f"tensor {min(missing)} is missing from {self.folder / shard}")
+        if extra := [name for name in held if name not in self._shards]:
+            raise MoEError(
+                f"{self.folder / shard} holds tensor {min(extra)}, which its index lacks"
+            )
+        del self._unchecked[shard]
 
     def _file(self, shard: str) -> Any:
         if shard not in self._open:

@@ -10,10 +10,18 @@ import torch
 import typer
 
 import moekit
+from moekit.cli.check import check
 from moekit.cli.generate import generate
+from moekit.cli.inspect import inspect
+from moekit.cli.quantize import quantize
 from moekit.errors import MoEError
 
-COMMANDS = (generate,)
+COMMANDS = (
+    generate,
+    inspect,
+    check,
+    quantize,
+)
 INTERRUPTED = 128 + signal.SIGINT
 
 

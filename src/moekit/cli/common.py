@@ -41,6 +41,9 @@ DtypeOption = Annotated[
     Precision | None,
     typer.Option(help="Of activations and plain weights.", show_default="the checkpoint's"),
 ]
+QuantizeOption = Annotated[
+    str | None, typer.Option(metavar="FORMAT", help=f"Round the routed experts to {FORMATS}.")
+]
 BackendOption = Annotated[str, typer.Option(help="auto, triton, cpu or reference.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
 
@@ -64,12 +67,12 @@ def progress_bar(label: str) -> Iterator[Progress]:
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
-def open_model(source: str) -> Model:
+def open_model(source: str, *, headers_only: bool = False) -> Model:
     """Without the hub's notices, which would bury a one-line error."""
     from huggingface_hub import logging
 
     logging.set_verbosity_error()
-    return Model(source)
+    return Model(source, headers_only=headers_only)
 
 
 def load_tokenizer(model: Model) -> Any:
@@ -114,6 +117,12 @@ def load_quietly(model: Model, request: Request) -> Any:
     logging.disable_progress_bar()
     with progress_bar("Loading") as progress:
         return build_model(model, request, progress)
+
+
+def print_rows(rows: list[tuple[str, str]]) -> None:
+    width = max(len(label) for label, _ in rows)
+    for label, value in rows:
+        print(f"{label:{width}}  {value}")
 
 
 def format_bytes(size: float) -> str:

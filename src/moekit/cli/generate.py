@@ -19,9 +19,7 @@ def generate(
     model: common.ModelArgument,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What to ask the model.")],
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many.")] = 256,
-    quantize: Annotated[
-        str | None, typer.Option(metavar="FORMAT", help=f"Round the experts to {common.FORMATS}.")
-    ] = None,
+    quantize: common.QuantizeOption = None,
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the prompt, without the chat template.")
     ] = False,
