@@ -14,6 +14,7 @@ from moekit.formats.format import Format
 from moekit.formats.tensors import QuantizedRows, QuantizedWeight, quantize, quantize_rows
 from moekit.layer import MoE
 from moekit.options import Options
+from moekit.parallel.settings import Parallel
 from moekit.router import Router
 from moekit.routing import Routing
 
@@ -25,6 +26,7 @@ __all__ = [
     "MoE",
     "MoEError",
     "Options",
+    "Parallel",
     "QuantizedRows",
     "QuantizedWeight",
     "Router",

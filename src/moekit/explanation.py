@@ -16,13 +16,18 @@ def explain(layer_or_model: torch.nn.Module) -> str:
     """
     require_instance("explain's argument", layer_or_model, torch.nn.Module)
     modules = dict(layer_or_model.named_modules())
-    top_k = {id(one.experts): one.router.top_k for one in modules.values() if isinstance(one, MoE)}
+    layers = [one for one in modules.values() if isinstance(one, MoE)]
+    top_k = {id(part): layer.router.top_k for layer in layers for part in layer.modules()}
+    spreads = {
+        id(layer.experts): layer.spread.describe(layer.experts)
+        for layer in layers
+        if layer.spread is not None
+    }
     alike: dict[str, list[str]] = {}
     for name, module in modules.items():
         if isinstance(module, Experts):
-            alike.setdefault(_report(module, top_k.get(id(module), 1)), []).append(
-                name or "experts"
-            )
+            lines = [*_report(module, top_k.get(id(module), 1)), *spreads.get(id(module), ())]
+            alike.setdefault("\n  ".join(lines), []).append(name or "experts")
     if not alike:
         raise MoEError(f"this {type(layer_or_model).__name__} has no moekit layer; patch it first")
     return "\n\n".join(
@@ -31,12 +36,12 @@ def explain(layer_or_model: torch.nn.Module) -> str:
     )
 
 
-def _report(experts: Experts, top_k: int) -> str:
+def _report(experts: Experts, top_k: int) -> list[str]:
     layer = experts._describe()
     choice = choose(layer, layer.device)
     formats = " and ".join(dict.fromkeys(map(format_name, (layer.up, layer.down))))
     size = sum(tensor.nbytes for tensor in experts.buffers())
-    lines = [
+    return [
         f"{layer.local_experts} {'gated' if layer.gate is not None else 'non-gated'} "
         f"{layer.activation.kind} experts, hidden {layer.hidden_size}, "
         f"intermediate {layer.intermediate_size}",
@@ -45,4 +50,3 @@ def _report(experts: Experts, top_k: int) -> str:
         *(f"  {line}" for line in choice.backend(layer).describe(top_k)),
         *(f"{name} declined: {reason}" for name, reason in choice.declined.items()),
     ]
-    return "\n  ".join(lines)

@@ -1,0 +1,127 @@
+"""A process group's collectives, with every wait bounded and every failure a `MoEError`."""
+
+import datetime
+import pickle
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import distributed
+
+from moekit.errors import MoEError
+
+# Waits for a collective that has started, and gives its result.
+Pending = Callable[[], torch.Tensor]
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+class Peers:
+    """Over NCCL a wait only orders streams, so the bound applies where the host reads a result."""
+
+    def __init__(self, group: distributed.ProcessGroup, timeout: float) -> None:
+        self.group = group
+        self.rank: int = group.rank()
+        self.size: int = group.size()
+        self.timeout = timeout
+        backends = distributed.get_backend_config(group)
+        self._has_cpu = "cpu:" in backends
+        self._has_nccl = "nccl" in backends
+        self._failure: str | None = None
+
+    def all_to_all(
+        self, rows: torch.Tensor, sending: Sequence[int] = (), receiving: Sequence[int] = ()
+    ) -> Pending:
+        """Send each rank its run of `[rows, width]`. Without sizes, the runs are equal."""
+        result = rows.new_empty(sum(receiving) if receiving else len(rows), rows.shape[1])
+        target, source = result.view(torch.uint8), rows.contiguous().view(torch.uint8)
+        sizes = (list(receiving), list(sending))
+        options = torch._C._distributed_c10d.AllToAllOptions()
+        return self._start(result, self.group.alltoall_base, (target, source, *sizes), options)
+
+    def all_gather(self, tensor: torch.Tensor) -> Pending:
+        """Every rank's `tensor`, stacked."""
+        result = tensor.new_empty(self.size, *tensor.shape)
+        target, source = (one.contiguous().view(-1).view(torch.uint8) for one in (result, tensor))
+        options = torch._C._distributed_c10d.AllgatherOptions()
+        return self._start(result, self.group._allgather_base, (target, source), options)
+
+    def all_reduce(self, tensor: torch.Tensor) -> Pending:
+        """The sum over ranks, in place."""
+        options = torch._C._distributed_c10d.AllreduceOptions()
+        return self._start(tensor, self.group.allreduce, ([tensor],), options)
+
+    def gather_objects(self, value: object, device: torch.device) -> list[Any]:
+        """Every rank's `value`. torch's own version waits as long as the group allows."""
+        device = torch.device("cpu") if self._has_cpu else device
+        data = bytearray(pickle.dumps(value))
+        sizes = self.read(self.all_gather(torch.tensor(len(data), device=device))()).tolist()
+        padded = torch.frombuffer(data.ljust(max(sizes)), dtype=torch.uint8).to(device)
+        return [pickle.loads(row.numpy().tobytes()) for row in self.read(self.all_gather(padded)())]
+
+    def agree(self, settings: dict[str, object], device: torch.device) -> None:
+        """Refuse on every rank what would otherwise crash a collective or mix up its rows."""
+        everyone = self.gather_objects(settings, device)
+        for rank, theirs in enumerate(everyone):
+            for name, first in everyone[0].items():
+                if theirs.get(name) != first:
+                    raise MoEError(
+                        f"{name} is {first} on rank 0 and {theirs.get(name)} on rank {rank}; "
+                        "expected the same on every rank of the group"
+                    )
+
+    def read(self, tensor: torch.Tensor) -> torch.Tensor:
+        """`tensor` on the host."""
+        self.settle(tensor.device)
+        return tensor.cpu()
+
+    def settle(self, device: torch.device) -> None:
+        """Wait for the current stream. If NCCL is stuck on a peer, abort the group and raise."""
+        if self._failure is not None:
+            raise MoEError(self._failure)
+        if device.type != "cuda" or not self._has_nccl:
+            return
+        done = torch.cuda.current_stream(device).record_event()
+        deadline = time.monotonic() + self.timeout
+        while not done.query():
+            if time.monotonic() > deadline:
+                self.group.abort()
+                self._fail(TimeoutError("a collective did not finish"))
+
+    def _start(
+        self,
+        result: torch.Tensor,
+        collective: Callable[..., distributed.Work],
+        arguments: tuple[object, ...],
+        options: Any,
+    ) -> Pending:
+        if self._failure is not None:
+            raise MoEError(self._failure)
+        if result.is_cpu and not self._has_cpu:
+            raise MoEError("the tensors are on the CPU; expected a process group with gloo")
+        # The collective's own limit frees gloo's worker thread; the wait's only frees this one.
+        options.timeout = limit = datetime.timedelta(seconds=self.timeout)
+        try:
+            work = collective(*arguments, options)
+        except RuntimeError as error:
+            self._fail(error)
+
+        def wait() -> torch.Tensor:
+            try:
+                work.wait() if result.is_cuda and self._has_nccl else work.wait(limit)
+            except RuntimeError as error:
+                self._fail(error)
+            return result
+
+        return wait
+
+    def _fail(self, error: Exception) -> NoReturn:
+        # The ranks no longer agree on which collective comes next, so the failure is final.
+        self._failure = (
+            f"rank {self.rank} of {self.size} lost a peer, which died or did not answer within "
+            f"the timeout of {self.timeout:g} s: {str(error).splitlines()[0]}"
+        )
+        raise MoEError(self._failure) from error

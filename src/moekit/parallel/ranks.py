@@ -1,0 +1,290 @@
+"""A layer's experts over an expert group and a tensor group."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+
+from moekit.errors import MoEError
+from moekit.experts import Experts
+from moekit.formats.format import Format
+from moekit.formats.tensors import has_tensor_scale
+from moekit.parallel.moves import keep_slots, move_experts
+from moekit.parallel.peers import Peers
+from moekit.parallel.placement import Directory, Placement, as_placement
+from moekit.parallel.planner import plan_placement
+from moekit.parallel.registry import Key, transport_named
+from moekit.parallel.settings import Parallel
+from moekit.parallel.share import (
+    Share,
+    cut_alignment,
+    cut_experts,
+    cut_update,
+    per_expert_buffers,
+)
+from moekit.parallel.spread import Spread, Steps, finish
+from moekit.parallel.transport import Channel, Transport
+from moekit.parallel.wire import wire_format
+from moekit.routing import Routing
+
+
+def spread_over_ranks(
+    experts: Experts, parallel: Parallel, share: Share | None
+) -> tuple[Experts, "Ranks"]:
+    """This rank's experts, cut from whole ones unless they are already `share`."""
+    if share is None:
+        sizes = (experts.num_experts, experts.intermediate_size)
+        share = parallel._share(*sizes, cut_alignment(experts))
+        experts = Experts(**cut_experts(experts, share, experts._describe().device))
+    wanted = (len(share.experts), share.intermediate.stop - share.intermediate.start)
+    if (found := (experts.num_experts, experts.intermediate_size)) != wanted:
+        raise MoEError(f"experts and intermediate size are {found}; this rank's share is {wanted}")
+    if not share.down_bias:
+        experts.down_bias = None
+    ranks = Ranks(parallel, share)
+    ranks._wire_format(experts)
+    return experts, ranks
+
+
+class Ranks(Spread):
+    def __init__(self, parallel: Parallel, share: Share) -> None:
+        super().__init__(share.whole_experts)
+        self.parallel = parallel
+        self.share = share
+        self._placement = parallel._first_placement(share.whole_experts)
+        self._expert_peers, self._tensor_peers = (
+            None if group is None else parallel._pool.peers(group, parallel.timeout)
+            for group in (parallel.expert_group, parallel.tensor_group)
+        )
+        self._directory: Directory | None = None
+        self._transports: dict[Key, Transport] = {}
+
+    def steps(
+        self, experts: Experts, rows: torch.Tensor, routing: Routing, *, routes: bool, lane: int
+    ) -> Steps:
+        shape = (*routing.ids.shape, rows.shape[1]) if routes else rows.shape
+        if self._expert_peers is None or not routing.ids.shape[1]:
+            self.load.add(routing.ids)
+            yield
+            if self.share.idle or not routing.ids.numel():
+                return rows.new_zeros(shape)
+            return experts.routes(rows, routing) if routes else experts(rows, routing)
+
+        transport = self._transport(experts, routing.ids.shape[1], rows.dtype, routes, lane)
+        assert self._directory is not None
+        ids = self._directory.locate(
+            self.load.add(routing.ids),
+            self._expert_peers.rank,
+            batch_invariant=experts.options.batch_invariant,
+        )
+        weights = routing.weights
+        if routes:
+            # Each route travels as a token of its own, so any transport brings it back unsummed.
+            rows = rows[:, None].expand(shape).flatten(0, 1)
+            weights = weights if experts.weight_on_input else torch.ones_like(weights)
+            ids, weights = ids.reshape(-1, 1), weights.reshape(-1, 1)
+        scale = self._static_scale(experts, transport.channel.format)
+        handle = transport.dispatch(rows, Routing(ids, weights), static_scale=scale)
+        yield
+        received, local = handle.wait()
+        if self.share.idle:
+            outputs = rows.new_zeros(received.shape)
+        else:
+            if local.counts is not None:  # this rank may fill fewer slots than others do
+                local = dataclasses.replace(local, counts=local.counts[: experts.num_experts])
+            outputs = experts(received, local)
+        returning = transport.combine(outputs, handle)
+        yield
+        return returning.wait().view(shape)
+
+    def total(self, experts: Experts, partial: torch.Tensor) -> torch.Tensor:
+        peers = self._tensor_peers
+        if peers is None or not partial.numel():
+            return partial
+        if experts.options.batch_invariant:
+            # A ring adds in an order that depends on a value's position in the batch.
+            parts = peers.all_gather(partial)().float().unbind()
+            return sum(parts[1:], parts[0]).to(partial.dtype)
+        wide = partial.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        return peers.all_reduce(wide)().to(partial.dtype)
+
+    def _key(
+        self, experts: Experts, top_k: int, dtype: torch.dtype, routes: bool, lane: int
+    ) -> Key:
+        parallel = self.parallel
+        assert parallel.expert_group is not None
+        name = parallel._overrides[-1] if parallel._overrides else parallel.dispatch
+        known = transport_named(name).option_names
+        channel = Channel(
+            group=parallel.expert_group,
+            slots=len(self._placement[0]),
+            hidden=experts.hidden_size,
+            top_k=1 if routes else top_k,
+            dtype=dtype,
+            device=self.device(experts),
+            format=self._wire_format(experts),
+            max_tokens=parallel.max_tokens * (top_k if routes else 1),
+            timeout=parallel.timeout,
+            weight_on_input=experts.weight_on_input,
+            options={key: one for key, one in parallel.transport_options.items() if key in known},
+        )
+        return name, channel, lane
+
+    def _transport(
+        self, experts: Experts, top_k: int, dtype: torch.dtype, routes: bool, lane: int
+    ) -> Transport:
+        key = self._key(experts, top_k, dtype, routes, lane)
+        if key not in self._transports:
+            settings: dict[str, object] = {"placement": self._placement}
+            self._transports[key] = self.parallel._pool.acquire(key, settings)
+        device = key[1].device
+        if self._directory is None or self._directory.device != device:
+            self._directory = Directory(self._placement, self.num_experts, device)
+        return self._transports[key]
+
+    def _wire_format(self, experts: Experts) -> Format | None:
+        name, given = experts.options.input_format, self.parallel.wire_format
+        if given == "auto":
+            named = None if name in ("auto", "none") else Format(name)
+            return None if named is None or has_tensor_scale(named) else named
+        format = wire_format(given)
+        if format is not None and has_tensor_scale(format) and experts.options.batch_invariant:
+            if self._static_scale(experts, format) is None:
+                raise MoEError(
+                    f"wire_format {format.name!r} without input_scale takes its scale from the "
+                    "whole batch, which batch_invariant forbids"
+                )
+        return format
+
+    def _static_scale(self, experts: Experts, format: Format | None) -> torch.Tensor | None:
+        if format is None or not has_tensor_scale(format):
+            return None
+        return experts._buffers["input_scale"] if experts.options.input_format == "nvfp4" else None
+
+    def device(self, experts: Experts) -> torch.device:
+        return experts.get_buffer("up_weight").device
+
+    def placement(self, experts: Experts) -> Placement:
+        return self._placement
+
+    def rebalance(
+        self, experts: Experts, placement: Sequence[Sequence[int]] | None, groups: int | None
+    ) -> None:
+        peers, device, old = self._expert_peers, self.device(experts), self._placement
+        if peers is None:
+            raise MoEError("rebalance moves experts within an expert_group; this layer has none")
+        if placement is None:
+            loads = peers.gather_objects(peers.read(self.load.read()).tolist(), device)
+            if not any(total := [sum(counts) for counts in zip(*loads, strict=True)]):
+                return
+            planned = plan_placement(
+                total,
+                peers.size,
+                spare_slots=self.parallel.spare_slots,
+                ranks_per_node=self.parallel.ranks_per_node,
+                groups=groups,
+            )
+            placement = keep_slots(old, planned)
+        new = as_placement(placement, old, self.num_experts)
+        peers.agree({"the old placement": old, "placement": new}, device)
+        move_experts(list(per_expert_buffers(experts).values()), old, new, peers)
+        self._adopt(new)
+        self.load.clear()
+
+    def _adopt(self, placement: Placement) -> None:
+        self._placement = placement
+        if self._expert_peers is not None and (held := placement[self._expert_peers.rank]):
+            self.share = dataclasses.replace(self.share, experts=held)
+        if self._directory is not None:
+            self._directory.write(placement)
+
+    def get_extra_state(self) -> torch.Tensor:
+        """Saved weights mean nothing without the order that they are in."""
+        slots = len(self._placement[0])
+        return torch.tensor([held + (-1,) * (slots - len(held)) for held in self._placement])
+
+    def set_extra_state(self, state: torch.Tensor) -> None:
+        given = [[expert for expert in held if expert >= 0] for held in state.tolist()]
+        self._adopt(as_placement(given, self._placement, self.num_experts))
+
+    def cut(self, experts: Experts, buffer: str, whole: torch.Tensor) -> dict[str, torch.Tensor]:
+        if buffer == "down_bias" and not self.share.down_bias:
+            return {}
+        return {f"experts.{buffer}": cut_update(experts, self.share, buffer, whole)}
+
+    def warmup(
+        self, experts: Experts, tokens: int, top_k: int, dtype: torch.dtype, *, routes: bool
+    ) -> None:
+        backend, device = experts._backend(), self.device(experts)
+
+        def holes(count: int, slots: int) -> Routing:
+            ids = torch.full((count, slots), -1, dtype=torch.int32, device=device)
+            return Routing(ids, ids.float())
+
+        sizes = backend.warmup_sizes(tokens, top_k)
+        if self._expert_peers is not None:
+            transport = self._transport(experts, top_k, dtype, routes, 0)
+            rows, slots = transport.most_rows(transport.channel, tokens * (top_k if routes else 1))
+            for count in backend.warmup_sizes(rows, slots):
+                experts(
+                    transport.wire.rows(transport.wire.blank(count, device)), holes(count, slots)
+                )
+            # Backends differ between ranks, and every rank must make the same exchanges.
+            most = min(tokens, self.parallel.max_tokens) if transport.fixed_capacity else tokens
+            sizes = sorted({most, *(1 << power for power in range(most.bit_length()))})
+        for count in sizes:
+            x = torch.zeros(count, experts.hidden_size, dtype=dtype, device=device)
+            finish([self.steps(experts, x, holes(count, top_k), routes=routes, lane=0)])
+        self.total(experts, torch.zeros(1, experts.hidden_size, dtype=dtype, device=device))
+
+    def workspace_bytes(self, experts: Experts, tokens: int, top_k: int, *, routes: bool) -> int:
+        own = tokens * (top_k if routes else 1)
+        copies = 4 + (0 if self._tensor_peers is None else 2 * self._tensor_peers.size)
+        total = 4 * copies * own * experts.hidden_size
+        if self._expert_peers is None:
+            return total + experts._backend().workspace_bytes(tokens, top_k)
+        name, channel, _ = self._key(experts, top_k, torch.float32, routes, 0)
+        rows, slots = transport_named(name).most_rows(channel, own)
+        # Packets and outputs, each as sent and as received, and NVFP4's dequantized rows.
+        each = 2 * channel.wire.width + 4 * 4 * channel.hidden + 32 * top_k
+        return total + rows * each + experts._backend().workspace_bytes(rows, slots)
+
+    def check(self, experts: Experts) -> None:
+        if self._tensor_peers is not None:
+            self._tensor_peers.settle(self.device(experts))
+        faults = []
+        for transport in self._transports.values():
+            try:
+                transport.check()  # which clears its flag, so none may be skipped
+            except MoEError as fault:
+                faults.append(fault)
+        if faults:
+            raise faults[0]
+
+    def close(self) -> None:
+        while self._transports:
+            self.parallel._pool.release(self._transports.popitem()[0])
+
+    def describe(self, experts: Experts) -> list[str]:
+        lines, parallel = [], self.parallel
+        if (peers := self._expert_peers) is not None:
+            fixed = transport_named(parallel.dispatch).fixed_capacity
+            lines += [
+                f"{_position('expert', peers)}: {len(self._placement[peers.rank])} of "
+                f"{self.num_experts} experts and {parallel.spare_slots} replicas",
+                f"transport: {parallel.dispatch}"
+                f"{f', up to {parallel.max_tokens} tokens a rank' if fixed else ''}, "
+                f"rows on the wire: {self._wire_format(experts) or 'not rounded'}",
+            ]
+        if (peers := self._tensor_peers) is not None:
+            cut = self.share.intermediate
+            held = "none" if self.share.idle else f"{cut.start}:{cut.stop}"
+            lines.append(
+                f"{_position('tensor', peers)}: {held} of intermediate "
+                f"{self.share.whole_intermediate}"
+            )
+        return lines
+
+
+def _position(kind: str, peers: Peers) -> str:
+    return f"{kind} rank {peers.rank} of {peers.size}"

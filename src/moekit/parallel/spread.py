@@ -1,0 +1,115 @@
+"""What a layer hands its routed tokens to, when its experts are not all in one place."""
+
+import abc
+from collections.abc import Generator, Sequence
+from typing import Any
+
+import torch
+
+from moekit.errors import FLOAT_DTYPES, ID_DTYPES, MoEError, require_instance, require_tensor
+from moekit.experts import Experts
+from moekit.parallel.load import LoadCounter
+from moekit.parallel.placement import Placement
+from moekit.routing import Routing
+
+# Work that yields whenever it has started something that other work can overlap.
+Steps = Generator[None, None, torch.Tensor]
+
+
+class Spread(torch.nn.Module, abc.ABC):
+    """The layer owns the local `Experts`, which it may swap, so methods are handed them."""
+
+    def __init__(self, num_experts: int) -> None:
+        super().__init__()
+        self.num_experts = num_experts
+        self.load = LoadCounter(num_experts)
+
+    @abc.abstractmethod
+    def steps(
+        self, experts: Experts, rows: torch.Tensor, routing: Routing, *, routes: bool, lane: int
+    ) -> Steps:
+        """`experts(rows, routing)` or `experts.routes(...)`, for logical ids, before `total`.
+
+        It yields at least once.
+        """
+
+    def total(self, experts: Experts, partial: torch.Tensor) -> torch.Tensor:
+        """The sum over the ranks that hold slices of the same experts."""
+        return partial
+
+    @abc.abstractmethod
+    def device(self, experts: Experts) -> torch.device:
+        """Where calls' tensors are."""
+
+    @abc.abstractmethod
+    def placement(self, experts: Experts) -> Placement:
+        """The logical ids in each place."""
+
+    @abc.abstractmethod
+    def rebalance(
+        self, experts: Experts, placement: Sequence[Sequence[int]] | None, groups: int | None
+    ) -> None:
+        """Move experts in place: to `placement`, or as the counted load suggests."""
+
+    def localize(self, experts: Experts, state: dict[str, Any]) -> dict[str, Any]:
+        """Entries of a whole layer's state dict, as entries of this layer's."""
+        if any(name.startswith("spread.") for name in state):  # they are this layer's already
+            state = dict(state)
+            order = state.pop("spread._extra_state", None)
+            if order is not None and order.tolist() != self.get_extra_state().tolist():
+                raise MoEError("these tensors have another placement; use load_state_dict")
+            return state
+        local: dict[str, Any] = {}
+        for name, tensor in state.items():
+            owner, _, buffer = name.partition(".")
+            local |= self.cut(experts, buffer, tensor) if owner == "experts" else {name: tensor}
+        return local
+
+    @abc.abstractmethod
+    def cut(self, experts: Experts, buffer: str, whole: torch.Tensor) -> dict[str, torch.Tensor]:
+        """One whole buffer of `Experts`, as entries of the layer's state dict."""
+
+    @abc.abstractmethod
+    def warmup(
+        self, experts: Experts, tokens: int, top_k: int, dtype: torch.dtype, *, routes: bool
+    ) -> None:
+        """Compile and set up all that calls of up to `tokens` need."""
+
+    @abc.abstractmethod
+    def workspace_bytes(self, experts: Experts, tokens: int, top_k: int, *, routes: bool) -> int:
+        """An upper bound, whatever the routing."""
+
+    @abc.abstractmethod
+    def describe(self, experts: Experts) -> list[str]:
+        """Lines for `explain`."""
+
+    def check(self, experts: Experts) -> None:
+        """Raise a fault that only the device saw."""
+
+    def close(self) -> None:
+        """Release all but weights."""
+
+    def require_call(self, experts: Experts, rows: torch.Tensor, routing: Routing) -> None:
+        """The experts' own checks, made before anything is sent."""
+        require_instance("routing", routing, Routing)
+        layer, device = experts._backend().description, self.device(experts)
+        dtypes = [one.dtype for one in (layer.up, layer.down) if isinstance(one, torch.Tensor)]
+        require_tensor("x", rows, dtypes[:1] or FLOAT_DTYPES, ("tokens", layer.hidden_size), device)
+        require_tensor("routing ids", routing.ids, ID_DTYPES, (len(rows), "top_k"), device)
+        if experts.options.check_ids:
+            ids = routing.ids
+            if len(outside := ids[(ids < -1) | (ids > self.num_experts)]):
+                raise MoEError(f"routing ids hold {outside[0]}; expected -1 to {self.num_experts}")
+
+
+def finish(steps: Sequence[Generator[None, None, Any]]) -> list[Any]:
+    """Advance each in turn until all have returned, and give their results."""
+    results: dict[int, Any] = {}
+    while len(results) < len(steps):
+        for index, one in enumerate(steps):
+            if index not in results:
+                try:
+                    next(one)
+                except StopIteration as stop:
+                    results[index] = stop.value
+    return [results[index] for index in range(len(steps))]

@@ -1,0 +1,36 @@
+"""The one-sided transport's real kernels on the CPU: Triton's interpreter over shared memory."""
+
+import tempfile
+import time
+
+import torch
+
+from moekit.parallel import register_transport
+from moekit.parallel.one_sided import OneSided
+
+NAME = "one-sided-interpreted"
+
+
+@register_transport
+class Interpreted(OneSided):
+    name = NAME
+
+    @classmethod
+    def declines(cls, channel):
+        return None
+
+    def _map_buffers(self, size):
+        import triton.language as tl
+
+        from moekit.kernels import exchange
+
+        # The interpreter cannot read the GPU's clock.
+        exchange._nanoseconds = lambda: tl.full([], time.monotonic_ns(), tl.int64)
+        with tempfile.NamedTemporaryFile() as file:
+            file.truncate(size)
+            paths = self.peers.gather_objects(file.name, self.channel.device)
+            buffers = [
+                torch.from_file(path, shared=True, size=size, dtype=torch.uint8) for path in paths
+            ]
+            self.peers.gather_objects(None, self.channel.device)
+        return buffers
