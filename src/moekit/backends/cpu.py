@@ -1,40 +1,23 @@
 """Experts on the CPU: routes are grouped by expert, so each matrix is read once."""
 
-import functools
+from collections import defaultdict
 from collections.abc import Iterator
 
 import torch
-from torch.nn import functional
 
 from moekit.activation import activate
 from moekit.backends.chunks import in_chunks, tokens_per_chunk
+from moekit.backends.cpu_products import PIECE, Batch, Projection
 from moekit.backends.interface import Backend, Description, Rows
 from moekit.backends.rounding import hidden_values, input_values
-from moekit.formats.tensors import QuantizedWeight, codec_of, has_tensor_scale
-from moekit.formats.weights import ROWS, Weight
+from moekit.formats.tensors import has_tensor_scale
+from moekit.formats.weights import Weight
 from moekit.inference import without_autocast
 from moekit.routing import Routing
 
-# Weights are widened to fp32 about this many at a time, which stays in the processor's cache.
-PIECE = 1 << 19
 # Experts run in batches of about this many routes: enough to share the cost of the small
 # operations at decode, and few enough that a prefill's activations stay in the cache.
 BATCH_ROUTES = 128
-# Up to this many rows, reading 16-bit weights once for each row beats widening them.
-FEW_ROWS = 2
-
-# Some experts, each with its number of routes.
-Batch = dict[int, int]
-
-
-@functools.cache
-def multiplies_natively(dtype: torch.dtype) -> bool:
-    """Whether matmul in `dtype` has its own instructions. Emulated, it is far behind fp32."""
-    if dtype != torch.bfloat16 or not torch.backends.mkldnn.is_available():
-        return dtype == torch.float32
-    # oneDNN also says yes on plain AVX-512, where it emulates.
-    has_instructions = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
-    return has_instructions and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 class CpuBackend(Backend):
@@ -42,7 +25,11 @@ class CpuBackend(Backend):
 
     def __init__(self, description: Description) -> None:
         super().__init__(description)
-        self._joined = _join(description.gate, description.up)
+        gate, up = description.gate, description.up
+        joined, self._interleaved = _join(gate, up) or (None, False)
+        inward = (gate, up) if joined is None else (joined,)
+        self._inward = [Projection(weight) for weight in inward if weight is not None]
+        self._down = Projection(description.down)
 
     @classmethod
     def declines(cls, description: Description, device: torch.device) -> str | None:
@@ -72,72 +59,79 @@ class CpuBackend(Backend):
 
     def _sum(self, x: Rows, routing: Routing) -> torch.Tensor:
         total = torch.zeros(x.shape, dtype=torch.float32, device="cpu")
-        for slots, outputs in self._outputs(x, routing):
+        for slots, tokens, outputs in self._outputs(x, routing):
             if not self.description.weight_on_input:
                 outputs *= routing.weights.take(slots).unsqueeze(1)
-            total.index_add_(0, slots // routing.ids.shape[1], outputs)
+            total.index_add_(0, tokens, outputs)
         return total.to(x.dtype)
 
     def _scatter(self, x: Rows, routing: Routing) -> torch.Tensor:
         routes = torch.zeros(*routing.ids.shape, x.shape[1], dtype=x.dtype, device="cpu")
-        for slots, outputs in self._outputs(x, routing):
+        for slots, _, outputs in self._outputs(x, routing):
             routes.flatten(0, 1).index_copy_(0, slots, outputs.to(x.dtype))
         return routes
 
-    def _outputs(self, x: Rows, routing: Routing) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """For each batch of experts, its routes' flat indexes and their fp32 outputs."""
-        layer = self.description
-        ids = layer.local_ids(routing.ids)
+    def _outputs(
+        self, x: Rows, routing: Routing
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
+        """For each batch of experts, its routes' flat indexes, tokens and fp32 outputs."""
+        layer, ids = self.description, routing.ids
+        if layer.expert_map is not None or layer.named_input_format is not None:
+            ids = layer.local_ids(ids)
         values = input_values(layer, x, ids)
-        sorted_ids, order = ids.flatten().sort(stable=True)
-        start, *counts = (sorted_ids + 1).bincount().tolist()  # holes come first
-        for batch in self._batches(counts):
-            stop = start + sum(batch.values())
-            slots = order[start:stop]
-            rows = values.index_select(0, slots // ids.shape[1])
+        for batch, indexes in self._batches(ids.flatten().tolist()):
+            slots = torch.tensor(indexes, device="cpu")
+            tokens = slots.floor_divide(ids.shape[1])
+            rows = values.index_select(0, tokens)
             factor = routing.weights.take(slots).unsqueeze(1) if layer.weight_on_input else None
             with without_autocast(rows.device):
-                outputs = self._run_batch(batch, rows, sorted_ids[start:stop], factor)
-            yield slots, outputs
-            start = stop
+                outputs = self._run_batch(batch, rows, factor)
+            yield slots, tokens, outputs
 
-    def _batches(self, counts: list[int]) -> Iterator[Batch]:
-        format = self.description.named_input_format
+    def _batches(self, ids: list[int]) -> Iterator[tuple[Batch, list[int]]]:
+        """In Python: at decode, the tensor operations of a sort cost ten times as much."""
+        slots_of = defaultdict(list)
+        for slot, expert in enumerate(ids):
+            slots_of[expert].append(slot)
+        experts, format = self.description.local_experts, self.description.named_input_format
         # A dynamic scale for the whole tensor has to see every route at once.
         divisible = format is None or not has_tensor_scale(format)
         batch: Batch = {}
-        routes = 0
-        for expert, count in enumerate(counts):
-            if count:
-                batch[expert] = count
-                routes += count
-            if divisible and routes >= BATCH_ROUTES:
-                yield batch
-                batch, routes = {}, 0
+        slots: list[int] = []
+        for expert in sorted(slots_of):
+            if 0 <= expert < experts:
+                batch[expert] = len(slots_of[expert])
+                slots += slots_of[expert]
+            if divisible and len(slots) >= BATCH_ROUTES:
+                yield batch, slots
+                batch, slots = {}, []
         if batch:
-            yield batch
+            yield batch, slots
 
     def _run_batch(
-        self, batch: Batch, rows: torch.Tensor, ids: torch.Tensor, factor: torch.Tensor | None
+        self, batch: Batch, rows: torch.Tensor, factor: torch.Tensor | None
     ) -> torch.Tensor:
         layer = self.description
-        if self._joined is None:
-            gate = None if layer.gate is None else _project(batch, rows, layer.gate)
-            up = _project(batch, rows, layer.up)
-        else:
-            weight, interleaved = self._joined
-            both = _project(batch, rows, weight)
-            gate, up = (both[:, 0::2], both[:, 1::2]) if interleaved else both.chunk(2, 1)
+        *gates, up = [project(batch, rows) for project in self._inward]
+        gate = gates[0] if gates else None
+        if gate is None and layer.gate is not None:
+            gate, up = (up[:, 0::2], up[:, 1::2]) if self._interleaved else up.chunk(2, 1)
         for products, bias in ((gate, layer.gate_bias), (up, layer.up_bias)):
             if products is not None and factor is not None:
                 products *= factor
             if products is not None and bias is not None:
-                products += bias[ids]
+                products += _per_route(bias, batch)
         hidden = hidden_values(layer, activate(layer.activation, gate, up))
         if layer.named_input_format is None and isinstance(layer.down, torch.Tensor):
             hidden = hidden.to(layer.down.dtype)
-        outputs = _project(batch, hidden, layer.down)
-        return outputs if layer.down_bias is None else outputs.add_(layer.down_bias[ids])
+        outputs = self._down(batch, hidden)
+        if layer.down_bias is not None:
+            outputs += _per_route(layer.down_bias, batch)
+        return outputs
+
+
+def _per_route(bias: torch.Tensor, batch: Batch) -> torch.Tensor:
+    return bias[[expert for expert, count in batch.items() for _ in range(count)]]
 
 
 def _join(gate: Weight | None, up: Weight) -> tuple[torch.Tensor, bool] | None:
@@ -153,34 +147,3 @@ def _join(gate: Weight | None, up: Weight) -> tuple[torch.Tensor, bool] | None:
     if 2 * offset == gate.stride(1):
         return gate.as_strided(shape, (gate.stride(0), offset, gate.stride(2))), True
     return None
-
-
-def _project(batch: Batch, rows: torch.Tensor, weight: Weight) -> torch.Tensor:
-    """Each expert's rows times its matrix, in fp32."""
-    groups = rows.split_with_sizes(list(batch.values()))
-    products = [_multiply(*pair, weight) for pair in zip(groups, batch, strict=True)]
-    return _concatenate(products, 0).float()
-
-
-def _multiply(rows: torch.Tensor, expert: int, weight: Weight) -> torch.Tensor:
-    if isinstance(weight, torch.Tensor) and weight.dtype == rows.dtype:
-        if multiplies_natively(rows.dtype) or (rows.shape[0] <= FEW_ROWS and weight.stride(2) == 1):
-            return functional.linear(rows, weight[expert])
-    rows = rows.float()
-    return _concatenate([functional.linear(rows, piece) for piece in _pieces(weight, expert)], 1)
-
-
-def _pieces(weight: Weight, expert: int) -> Iterator[torch.Tensor]:
-    """One expert's matrix in fp32, a few whole scale blocks of rows at a time."""
-    _, height, width = weight.shape
-    step = max(1, PIECE // width // 128) * 128
-    if not isinstance(weight, QuantizedWeight):
-        yield from (piece.float() for piece in weight[expert].split(step))
-        return
-    codec, parts = codec_of(weight.format), weight._parts.select(expert)
-    for start in range(0, height, step):
-        yield codec.dequantize(codec.shard(parts, ROWS, start, min(start + step, height)), width)
-
-
-def _concatenate(tensors: list[torch.Tensor], dimension: int) -> torch.Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dimension)

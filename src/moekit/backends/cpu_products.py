@@ -1,0 +1,90 @@
+"""One projection on the CPU: each expert's rows times its matrix, by the fastest route there is."""
+
+import functools
+from collections.abc import Iterator
+
+import torch
+
+from moekit.formats.tensors import QuantizedWeight, codec_of
+from moekit.formats.weights import ROWS, Weight
+
+# Weights are widened to fp32 about this many at a time, which stays in the processor's cache.
+PIECE = 1 << 19
+# Up to this many rows, reading 16-bit weights once for each row beats widening them.
+FEW_ROWS = 2
+# From this many weights, a product is worth oneDNN's cost for each call and each new shape.
+LARGE_MATRIX = 1 << 18
+
+# Some experts, each with its number of rows.
+Batch = dict[int, int]
+
+
+class Projection:
+    def __init__(self, weight: Weight) -> None:
+        self._weight = weight
+        # Up to this many rows in the weight's own dtype are multiplied without widening.
+        self._direct_rows = 0.0
+        if isinstance(weight, torch.Tensor) and weight.dtype != torch.float32:
+            # Views, made once: at decode, making them costs a tenth as much as the products.
+            self._transposed = weight.mT.unbind()
+            if multiplies_natively(weight.dtype):
+                self._direct_rows = torch.inf
+            elif weight.stride(2) == 1:
+                self._direct_rows = FEW_ROWS
+
+    def __call__(self, batch: Batch, rows: torch.Tensor) -> torch.Tensor:
+        """fp32 products of `rows`, which are grouped by expert in the order of `batch`."""
+        direct_rows = 0 if rows.dtype == torch.float32 else self._direct_rows
+        groups = rows.split_with_sizes(list(batch.values()))
+        products = [
+            group.mm(self._transposed[expert])
+            if count <= direct_rows
+            else self._widened(group.float(), expert)
+            for group, (expert, count) in zip(groups, batch.items(), strict=True)
+        ]
+        return _concatenate(products, 0).float()
+
+    def _widened(self, rows: torch.Tensor, expert: int) -> torch.Tensor:
+        return _concatenate([_multiply(rows, piece) for piece in self._pieces(expert)], 1)
+
+    def _pieces(self, expert: int) -> Iterator[torch.Tensor]:
+        """One expert's matrix in fp32, a few whole scale blocks of rows at a time."""
+        weight = self._weight
+        _, height, width = weight.shape
+        step = max(1, PIECE // width // 128) * 128
+        if isinstance(weight, QuantizedWeight):
+            codec, parts = codec_of(weight.format), weight._parts.select(expert)
+            for start in range(0, height, step):
+                piece = codec.shard(parts, ROWS, start, min(start + step, height))
+                yield codec.dequantize(piece, width)
+        elif weight.dtype == torch.float32:
+            yield weight[expert]
+        else:
+            yield from (piece.float() for piece in weight[expert].split(step))
+
+
+@functools.cache
+def multiplies_natively(dtype: torch.dtype) -> bool:
+    """Whether a 16-bit matmul has its own instructions. Emulated, it is far behind fp32."""
+    if dtype != torch.bfloat16 or not torch.backends.mkldnn.is_available():
+        return False
+    # oneDNN also says yes on plain AVX-512, where it emulates.
+    has_instructions = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return has_instructions and bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+@functools.cache
+def _has_onednn_product() -> bool:
+    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return is_x86 and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def _multiply(rows: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    # PyTorch gives fp32 products to MKL, which on AMD processors is up to twice as slow as oneDNN.
+    if matrix.numel() >= LARGE_MATRIX and matrix.is_contiguous() and _has_onednn_product():
+        return torch.ops.mkldnn._linear_pointwise.default(rows, matrix, None, "none", [], "")
+    return rows.mm(matrix.T)
+
+
+def _concatenate(tensors: list[torch.Tensor], dimension: int) -> torch.Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dimension)
