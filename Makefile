@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
-PROMPT ?= In two sentences, what is a mixture of experts?
+PROMPT ?= In two sentences, what is a mixture-of-experts neural network?
 WORKERS ?= 2
 # The newest torch for a GPU. Without one, the release that the CPU figures were measured on.
 TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),torch>=2.11,torch==2.13.0)

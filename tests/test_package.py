@@ -7,6 +7,7 @@ import moekit
 PROMISED = {
     *("Activation", "Experts", "Format", "MoE", "MoEError", "Options", "QuantizedRows"),
     *("QuantizedWeight", "Router", "Routing", "explain", "quantize", "quantize_rows"),
+    *("Parallel", "load_layer", "load_model", "patch"),
 }
 
 WITHOUT_EXTRAS = """

@@ -7,7 +7,7 @@ from moekit.errors import MoEError, require_choice
 # The rows and columns that share one scale; None is all of them.
 Group = tuple[int | None, int | None]
 
-_PRESETS: dict[str, tuple[str, str, Group]] = {
+_WEIGHT_PRESETS: dict[str, tuple[str, str, Group]] = {
     "fp8-tensor": ("e4m3", "float", (None, None)),
     "fp8-channel": ("e4m3", "float", (1, None)),
     "fp8-block": ("e4m3", "float", (128, 128)),
@@ -16,12 +16,14 @@ _PRESETS: dict[str, tuple[str, str, Group]] = {
     "nvfp4": ("e2m1", "e4m3", (1, 16)),
     "int8": ("int8", "float", (1, None)),
     "int4": ("int4", "float", (1, 128)),
+}
+_PRESETS = _WEIGHT_PRESETS | {
     "fp8-token": ("e4m3", "float", (1, None)),
     "fp8-group128": ("e4m3", "float", (1, 128)),
     "fp8-group32": ("e4m3", "float", (1, 32)),
     "int8-token": ("int8", "float", (1, None)),
 }
-WEIGHT_FORMATS = tuple(_PRESETS)[:8]
+WEIGHT_FORMATS = tuple(_WEIGHT_PRESETS)
 GROUP_SIZES = (32, 64, 128)
 
 
