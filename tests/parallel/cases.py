@@ -1,5 +1,6 @@
 """What the ranks of the parallel tests build and compare. Every rank seeds alike."""
 
+import dataclasses
 import functools
 
 import torch
@@ -39,6 +40,7 @@ def pair(
     router=None,
     expert_arguments=None,
     options=None,
+    whole_backend=None,
     spread_arguments=None,
     **arguments,
 ):
@@ -53,14 +55,15 @@ def pair(
     } | arguments
     options = Options(**{"input_format": "none"} | (options or {}))
 
-    def build(**more):
+    def build(options, **more):
         return MoE(
             Router(experts, top_k, **{"scale": 2.5} | (router or {})),
             Experts(**weights, **(expert_arguments or {}), options=options),
             **arguments | more,
         )
 
-    return build(), build(parallel=parallel, **(spread_arguments or {}))
+    whole = build(dataclasses.replace(options, backend=whole_backend or options.backend))
+    return whole, build(options, parallel=parallel, **(spread_arguments or {}))
 
 
 def tokens(count, hidden=128, dtype=torch.float32, *, seed=None, device="cpu"):

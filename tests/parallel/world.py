@@ -1,6 +1,5 @@
 """Real processes in one process group, started once and given many cases."""
 
-import contextlib
 import datetime
 import multiprocessing
 import os
@@ -19,7 +18,11 @@ DIED = "died"
 
 
 def _serve(connection, rank, size, store, backend, gpu):
-    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "TRITON_INTERPRET": "0" if gpu else "1"}
+    os.environ |= {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "TRITON_INTERPRET": "0" if gpu else "1",
+    }
     torch.set_num_threads(1)
     distributed.init_process_group(
         backend,
@@ -86,12 +89,3 @@ class World:
         if self._ranks:
             self._folder.cleanup()
         self._ranks = []
-
-
-@contextlib.contextmanager
-def started(size, **settings):
-    world = World(size, **settings)
-    try:
-        yield world
-    finally:
-        world.stop()

@@ -1,7 +1,7 @@
 """A layer's experts over an expert group and a tensor group."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 
@@ -57,7 +57,7 @@ class Ranks(Spread):
             for group in (parallel.expert_group, parallel.tensor_group)
         )
         self._directory: Directory | None = None
-        self._transports: dict[Key, Transport] = {}
+        self._transports: dict[Hashable, tuple[Key, Transport]] = {}
 
     def steps(
         self, experts: Experts, rows: torch.Tensor, routing: Routing, *, routes: bool, lane: int
@@ -113,7 +113,7 @@ class Ranks(Spread):
     ) -> Key:
         parallel = self.parallel
         assert parallel.expert_group is not None
-        name = parallel._overrides[-1] if parallel._overrides else parallel.dispatch
+        name = parallel._dispatch()
         known = transport_named(name).option_names
         channel = Channel(
             group=parallel.expert_group,
@@ -133,20 +133,23 @@ class Ranks(Spread):
     def _transport(
         self, experts: Experts, top_k: int, dtype: torch.dtype, routes: bool, lane: int
     ) -> Transport:
-        key = self._key(experts, top_k, dtype, routes, lane)
-        if key not in self._transports:
+        device = self.device(experts)
+        call = (self.parallel._dispatch(), experts.options, device, top_k, dtype, routes, lane)
+        if call not in self._transports:
+            key = self._key(experts, top_k, dtype, routes, lane)
             settings: dict[str, object] = {"placement": self._placement}
-            self._transports[key] = self.parallel._pool.acquire(key, settings)
-        device = key[1].device
+            self._transports[call] = key, self.parallel._pool.acquire(key, settings)
         if self._directory is None or self._directory.device != device:
             self._directory = Directory(self._placement, self.num_experts, device)
-        return self._transports[key]
+        return self._transports[call][1]
 
     def _wire_format(self, experts: Experts) -> Format | None:
         name, given = experts.options.input_format, self.parallel.wire_format
         if given == "auto":
             named = None if name in ("auto", "none") else Format(name)
-            return None if named is None or has_tensor_scale(named) else named
+            if named is None or has_tensor_scale(named):
+                return None
+            return named if transport_named(self.parallel._dispatch()).carries(named) else None
         format = wire_format(given)
         if format is not None and has_tensor_scale(format) and experts.options.batch_invariant:
             if self._static_scale(experts, format) is None:
@@ -253,7 +256,7 @@ class Ranks(Spread):
         if self._tensor_peers is not None:
             self._tensor_peers.settle(self.device(experts))
         faults = []
-        for transport in self._transports.values():
+        for _, transport in self._transports.values():
             try:
                 transport.check()  # which clears its flag, so none may be skipped
             except MoEError as fault:
@@ -263,7 +266,7 @@ class Ranks(Spread):
 
     def close(self) -> None:
         while self._transports:
-            self.parallel._pool.release(self._transports.popitem()[0])
+            self.parallel._pool.release(self._transports.popitem()[1][0])
 
     def describe(self, experts: Experts) -> list[str]:
         lines, parallel = [], self.parallel

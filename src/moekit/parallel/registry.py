@@ -8,13 +8,20 @@ from torch import distributed
 from moekit.errors import MoEError, require_choice, require_instance
 from moekit.parallel.all_gather import AllGather
 from moekit.parallel.all_to_all import AllToAll
+from moekit.parallel.deepep.elastic import DeepEpElastic
+from moekit.parallel.deepep.high_throughput import DeepEpHighThroughput
+from moekit.parallel.deepep.low_latency import DeepEpLowLatency
 from moekit.parallel.low_latency import LowLatency
 from moekit.parallel.one_sided import OneSided
 from moekit.parallel.peers import Peers, is_capturing
 from moekit.parallel.transport import Channel, Transport
 
 TRANSPORTS: dict[str, type[Transport]] = {
-    transport.name: transport for transport in (AllToAll, AllGather, LowLatency, OneSided)
+    transport.name: transport
+    for transport in (
+        *(AllToAll, AllGather, LowLatency, OneSided),
+        *(DeepEpHighThroughput, DeepEpLowLatency, DeepEpElastic),
+    )
 }
 
 # A transport's name, its channel, and its lane: micro-batches in flight need one each.
@@ -60,6 +67,8 @@ class Pool:
         name, channel, _ = key
         kind = transport_named(name)
         kind.require_options(channel.options)
+        if channel.format is not None and not kind.carries(channel.format):
+            raise MoEError(f"dispatch {name!r} cannot carry wire_format {channel.format}")
         if (reason := kind.declines(channel)) is not None:
             raise MoEError(f"dispatch {name!r} cannot carry these tokens: {reason}")
         if is_capturing(channel.device):

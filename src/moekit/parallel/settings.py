@@ -107,6 +107,9 @@ class Parallel:
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self  # process groups cannot be copied
 
+    def _dispatch(self) -> str:
+        return self._overrides[-1] if self._overrides else self.dispatch
+
     def _first_placement(self, num_experts: int) -> Placement:
         ranks = _position(self.expert_group)[1]
         return first_placement(self.placement, num_experts, ranks, self.spare_slots)

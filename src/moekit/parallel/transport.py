@@ -14,7 +14,7 @@ from moekit.errors import FLOAT_DTYPES, MoEError, require_instance, require_inte
 from moekit.formats.format import Format
 from moekit.parallel.peers import Peers, is_capturing
 from moekit.parallel.sums import repeats
-from moekit.parallel.wire import Wire
+from moekit.parallel.wire import Wire, wire_format
 from moekit.routing import Routing
 
 
@@ -44,6 +44,8 @@ class Channel:
         require_instance("group", self.group, distributed.ProcessGroup)
         for name in ("slots", "hidden", "top_k", "max_tokens"):
             require_integer(name, getattr(self, name))
+        if self.format is not None:
+            object.__setattr__(self, "format", wire_format(self.format))
         object.__setattr__(self, "device", torch.empty(0, device=self.device).device)
 
     @property
@@ -89,6 +91,11 @@ class Transport(abc.ABC):
     def declines(cls, channel: Channel) -> str | None:
         """Why this transport cannot serve `channel`, or None if it can."""
         return None
+
+    @classmethod
+    def carries(cls, format: Format) -> bool:
+        """Whether rows can travel in `format`. `Wire` packs every one."""
+        return True
 
     @classmethod
     def most_rows(cls, channel: Channel, tokens: int) -> tuple[int, int]:

@@ -1,0 +1,1 @@
+"""Adapters over DeepEP, which is optional and imported when one of them is first used."""

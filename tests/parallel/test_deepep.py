@@ -1,0 +1,169 @@
+"""The DeepEP adapters, against a double with the wheel's signatures. DeepEP itself never runs."""
+
+import sys
+import warnings
+
+import pytest
+import torch
+from torch import distributed
+
+from moekit import Format, MoEError, Routing, quantize_rows
+from moekit.parallel import Channel, open_transport
+from tests.parallel import deepep_double
+from tests.parallel.cases import assert_close, assert_same_output, over_world, pair, tokens
+from tests.support import random_routing
+
+HIGH, LOW, V2 = "deepep-high-throughput", "deepep-low-latency", "deepep-v2"
+UE8M0 = Format("fp8-group128", scale_type="ue8m0")
+BF16 = torch.bfloat16
+modes = pytest.mark.parametrize(
+    ("dispatch", "options"), [(HIGH, {}), (LOW, {}), (V2, {}), (V2, {"expand": True})], ids=str
+)
+
+
+def layers(dispatch, options=None, *, newest=True, settings=None, input_format="none", **more):
+    deepep_double.install(newest=newest)
+    parallel = over_world(dispatch, transport_options=options or {}, **settings or {})
+    return pair(parallel, dtype=BF16, options={"input_format": input_format}, **more)
+
+
+def plain_rows(dispatch, options):
+    rank = distributed.get_rank()
+    whole, spread = layers(dispatch, options, settings={"max_tokens": 9}, hidden=96)
+    for counts in ((5, 9, 1), (0, 3, 0)):
+        assert_same_output(whole, spread, tokens(counts[rank], 96, BF16))
+    routing = random_routing(9, 7, 3, holes=0.3)
+    routing.ids[1], routing.weights[1] = 4, 0.5
+    assert_same_output(whole, spread, tokens(9, 96, BF16), routing=routing)
+    batches = [tokens(4, 96, BF16), tokens(rank, 96, BF16, seed=9)]
+    for found, x in zip(spread.interleave(batches), batches, strict=True):
+        assert_close(found, whole(x))
+    [buffer] = sys.modules["deep_ep"].built
+    spread.close()
+    assert buffer.destroyed
+
+
+@modes
+def test_each_mode_matches_one_process_and_shares_one_buffer(worlds, dispatch, options):
+    worlds[3].run(plain_rows, dispatch, options)
+
+
+def special_weighting(dispatch, options):
+    for arguments in (
+        # A weight of 4 scales bfloat16 rows exactly.
+        {"top_k": 1, "router": {"scale": 4}, "expert_arguments": {"weight_on_input": True}},
+        {"route_transform": lambda rows, ids: rows.tanh() * (1 + ids[:, None])},
+    ):
+        whole, spread = layers(dispatch, options, **arguments)
+        assert_same_output(whole, spread, tokens(5, dtype=BF16))
+        spread.close()
+
+
+@modes
+def test_weights_apply_once_on_the_input_or_after_a_transform(worlds, dispatch, options):
+    worlds[2].run(special_weighting, dispatch, options)
+
+
+def delivered(dispatch, options, format):
+    deepep_double.install()
+    sizes = {"slots": 1, "hidden": 160, "top_k": 1, "dtype": BF16, "device": "cpu"}
+    channel = Channel(group=distributed.group.WORLD, format=format, options=options, **sizes)
+    transport, rank = open_transport(dispatch, channel), distributed.get_rank()
+    scale = torch.tensor(0.002) if format == "nvfp4" else None
+    routing = Routing(torch.full((1, 1), 1 - rank), torch.ones(1, 1))
+    rows, routing = transport.dispatch(tokens(1, 160, BF16), routing, static_scale=scale).wait()
+    transport.close()
+    expected = quantize_rows(tokens(1, 160, BF16, seed=1 - rank), format, scale=scale)
+    assert rows.format == expected.format
+    torch.testing.assert_close(rows.dequantize()[routing.ids[:, 0] == 0], expected.dequantize())
+
+
+@pytest.mark.parametrize(
+    ("dispatch", "options", "format"),
+    [
+        *((dispatch, {}, one) for dispatch in (HIGH, LOW, V2) for one in ("fp8-group128", UE8M0)),
+        (LOW, {}, "nvfp4"),
+        (V2, {}, "fp8-group32"),
+        (V2, {"expand": True}, "mxfp8"),
+    ],
+    ids=str,
+)
+def test_quantized_rows_arrive_with_their_scales(worlds, dispatch, options, format):
+    worlds[2].run(delivered, dispatch, options, format)
+
+
+def nvfp4_rows(newest):
+    whole, spread = layers(
+        LOW,
+        newest=newest,
+        settings={"wire_format": "nvfp4"},
+        input_format="nvfp4",
+        expert_arguments={"input_scale": 2**-9, "down_input_scale": 2**-6},
+    )
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            assert_same_output(whole, spread, tokens(3, dtype=BF16))
+    spread.close()
+    [buffer] = sys.modules["deep_ep"].built
+    return bool(buffer.last_dispatch.use_nvfp4), [str(one.message) for one in caught]
+
+
+def test_a_build_without_nvfp4_falls_back_with_one_warning(worlds):
+    assert worlds[2].run(nvfp4_rows, True)[0] == (True, [])
+    warning = "this build of DeepEP has no use_nvfp4, so rows travel as bfloat16"
+    assert worlds[2].run(nvfp4_rows, False)[0] == (False, [warning])
+
+
+def fabric(dispatch, options, newest):
+    _, spread = layers(dispatch, options, newest=newest)
+    spread(tokens(1, dtype=BF16))
+    spread.close()
+    [buffer] = sys.modules["deep_ep"].built
+    return buffer.built.allow_mnnvl, buffer.built.use_fabric
+
+
+@pytest.mark.parametrize("dispatch", [HIGH, LOW])
+def test_fabric_options_reach_builds_that_have_them(worlds, dispatch):
+    assert worlds[1].run(fabric, dispatch, {}, True) == [(False, False)]
+    assert worlds[1].run(fabric, dispatch, {"allow_mnnvl": True}, True) == [(True, True)]
+    assert worlds[1].run(fabric, dispatch, {"allow_mnnvl": True}, False) == [(True, None)]
+
+
+def over_capacity(dispatch):
+    whole, spread = layers(dispatch, settings={"max_tokens": 4})
+    if distributed.get_rank():
+        assert_same_output(whole, spread, tokens(1, dtype=BF16))
+    else:
+        with pytest.raises(MoEError, match=r"rank 0 passed 5 rows .* capacity is 4"):
+            spread(tokens(5, dtype=BF16))
+    assert_same_output(whole, spread, tokens(4, dtype=BF16))
+    spread.close()
+
+
+@pytest.mark.parametrize("dispatch", [LOW, V2])
+def test_a_batch_over_capacity_is_refused_and_leaves_no_peer_waiting(worlds, dispatch):
+    worlds[2].run(over_capacity, dispatch)
+
+
+def refusals():
+    for message, dispatch, arguments in (
+        ("top_k is 16.* at most 11", LOW, {"experts": 16, "top_k": 16, "hidden": 3584}),
+        ("NVSHMEM_QP_DEPTH of 1026", LOW, {"settings": {"max_tokens": 512}}),
+        ("top_k of 1, not 3", V2, {"expert_arguments": {"weight_on_input": True}}),
+        ("cannot carry wire_format mxfp8", HIGH, {"settings": {"wire_format": "mxfp8"}}),
+        ("no ElasticBuffer", V2, {"newest": False}),
+        ("use_fabric, which this build", HIGH, {"newest": False, "options": {"use_fabric": True}}),
+    ):
+        _, spread = layers(dispatch, intermediate=8, **arguments)
+        with pytest.raises(MoEError, match=message):
+            spread(tokens(1, spread.experts.hidden_size, BF16))
+    with pytest.raises(MoEError, match="carries bfloat16, and the tokens are float32"):
+        pair(over_world(HIGH))[1](tokens(1))
+    sys.modules["deep_ep"] = None
+    with pytest.raises(MoEError, match="deep_ep cannot be imported"):
+        pair(over_world(HIGH), dtype=BF16)[1](tokens(1, dtype=BF16))
+
+
+def test_what_deepep_cannot_do_is_refused_by_name(worlds):
+    worlds[2].run(refusals)
