@@ -7,8 +7,9 @@ import torch
 
 from moekit.activation import Activation, resolve_activation
 from moekit.backends.interface import Backend, Description, Rows
-from moekit.backends.selector import choose, require_known
-from moekit.backends.validation import check_description, check_structure
+from moekit.backends.selector import require_known
+from moekit.backends.tracing import TracedBackend, build_backend
+from moekit.backends.validation import check_description
 from moekit.errors import (
     FLOAT_DTYPES,
     ID_DTYPES,
@@ -193,19 +194,19 @@ class Experts(InferenceModule):
 
     def _backend(self) -> Backend:
         """Chosen on first use, and again after anything that it was chosen for changes."""
+        if torch.compiler.is_compiling():
+            return TracedBackend(self._describe())
         backend: Backend | None = self.__dict__.get("_chosen")
-        if not torch.compiler.is_compiling():
-            # Offloading hooks and torch.func swap tensors without telling the module.
-            addresses = [held.data_ptr() for held in self._buffers.values() if held is not None]
-            if addresses != self.__dict__.get("_addresses"):
-                backend = self.__dict__["_chosen"] = None
-                self.__dict__["_addresses"] = addresses
+        # Offloading hooks and torch.func swap tensors without telling the module.
+        addresses = [held.data_ptr() for held in self._buffers.values() if held is not None]
+        if addresses != self.__dict__.get("_addresses"):
+            backend = self.__dict__["_chosen"] = None
+            self.__dict__["_addresses"] = addresses
         if backend is None:
             layer = self._describe()
             if layer.device.type == "meta":
                 raise MoEError("the experts' weights are on the meta device; expected real ones")
-            check_structure(layer)
-            backend = self.__dict__["_chosen"] = choose(layer, layer.device).backend(layer)
+            backend = self.__dict__["_chosen"] = build_backend(layer)
         return backend
 
     def __setattr__(self, name: str, value: Any) -> None:

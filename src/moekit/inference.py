@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import torch
 
@@ -36,21 +36,31 @@ def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     return nullcontext()
 
 
+@torch.library.custom_op("moekit::refuse_backward", mutates_args=())
+def _refuse_backward(gradient: torch.Tensor) -> torch.Tensor:
+    """An operator, so that under `torch.compile` it raises in a backward pass, not in tracing."""
+    raise MoEError("moekit is for inference: there is no backward pass through its layers")
+
+
+_refuse_backward.register_fake(lambda gradient: gradient.new_empty(()))
+
+
 class _NoBackward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, compute: Callable[[], torch.Tensor], *inputs: object) -> torch.Tensor:
-        return compute()
+    def forward(ctx: Any, output: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+        ctx.shapes = [tensor.shape for tensor in inputs]
+        return output.detach()
 
     @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> NoReturn:
-        raise MoEError("moekit is for inference: there is no backward pass through its layers")
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return None, *[_refuse_backward(gradient).expand(shape) for shape in ctx.shapes]
 
 
 def without_backward(compute: Callable[[], torch.Tensor], *inputs: object) -> torch.Tensor:
     """`compute()`, tied to `inputs` so that a backward pass raises instead of losing gradients."""
-    if torch.is_grad_enabled() and any(
-        getattr(tensor, "requires_grad", False) for tensor in inputs
-    ):
-        output: torch.Tensor = _NoBackward.apply(compute, *inputs)
-        return output
-    return compute()
+    tracked = [one for one in inputs if isinstance(one, torch.Tensor) and one.requires_grad]
+    if not tracked or not torch.is_grad_enabled():
+        return compute()
+    with torch.no_grad():
+        output = compute()
+    return _NoBackward.apply(output, *tracked)

@@ -80,13 +80,18 @@ class Format:
         object.__setattr__(self, "group", shape)
         object.__setattr__(self, "zero_points", bool(zero_points))
 
-    def _variations(self) -> list[str]:
+    def _arguments(self) -> dict[str, object]:
+        """The name, and the keywords that differ from its preset."""
         _, scale_type, group = _PRESETS[self.name]
-        return [
-            *([f"group={self.group[1]}"] if self.group != group else []),
-            *([f"scale_type={self.scale_type!r}"] if self.scale_type != scale_type else []),
-            *(["zero_points=True"] if self.zero_points else []),
-        ]
+        return {
+            "name": self.name,
+            **({"group": self.group[1]} if self.group != group else {}),
+            **({"scale_type": self.scale_type} if self.scale_type != scale_type else {}),
+            **({"zero_points": True} if self.zero_points else {}),
+        }
+
+    def _variations(self) -> list[str]:
+        return [f"{name}={value!r}" for name, value in self._arguments().items()][1:]
 
     def __repr__(self) -> str:
         return f"Format({', '.join([repr(self.name), *self._variations()])})"
