@@ -26,7 +26,7 @@ def compiled(function, device="cpu", **keywords):
 def make_layer(device="cpu", format=None, **arguments):
     weights = random_weights(format=format, bias=True, device=device)
     router = Router(4, 2, scoring="sigmoid", groups=(2, 1), scale=2.5)
-    to_logits = torch.nn.Linear(128, 4).to(device, torch.bfloat16)
+    to_logits = torch.nn.Linear(128, 4, bias=False).to(device, torch.bfloat16)
     return MoE(router, build("auto", weights, **arguments), to_logits=to_logits)
 
 

@@ -1,0 +1,77 @@
+"""The CPU backend's paths, each forced, since a processor takes only some of them."""
+
+import itertools
+
+import pytest
+import torch
+from torch.profiler import profile
+
+from moekit import MoE, Router
+from moekit.backends import cpu_products
+from moekit.formats.codec import Codec
+from tests.support import (
+    TOLERANCE,
+    WEIGHT_FORMATS,
+    build,
+    error_against_reference,
+    random_routing,
+    random_rows,
+    random_weights,
+    routing_of,
+)
+
+
+def peak_bytes(call):
+    with profile(profile_memory=True) as profiler:
+        call()
+    events = [one for one in profiler.profiler.kineto_results.events() if one.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events))
+
+
+@pytest.mark.parametrize("native", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_16_bit_weights_with_and_without_instructions_for_them(dtype, native, monkeypatch):
+    monkeypatch.setattr(cpu_products, "multiplies_natively", lambda dtype: native)
+    routing = routing_of([[0, 1], [1, 2], [2, 3], [3, 2], [3, 3]])  # one to four rows an expert
+    arguments = random_weights(dtype=dtype, bias=True), random_rows(5, dtype=dtype), routing
+    assert error_against_reference(*arguments) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_large_fp32_matrices_with_and_without_onednn(tokens, onednn, monkeypatch):
+    if not onednn:
+        monkeypatch.setattr(cpu_products, "_has_onednn_product", lambda: False)
+    weights = random_weights(3, 515, 517, dtype=torch.float32)
+    x, routing = random_rows(tokens, 515, dtype=torch.float32), random_routing(tokens, 3, 2)
+    assert error_against_reference(weights, x, routing) < TOLERANCE[torch.float32]
+
+
+@pytest.mark.parametrize("format", WEIGHT_FORMATS, ids=str)
+def test_only_the_experts_in_use_are_dequantized_a_piece_at_a_time(format, monkeypatch):
+    weights = random_weights(4, 300, 300, format=format)
+    x, routing = random_rows(3, 300, dtype=torch.float32), routing_of([[2], [-1], [2]])
+    monkeypatch.setattr(cpu_products, "PIECE", 128 * 300)
+    assert error_against_reference(weights, x, routing) < TOLERANCE[torch.float32]
+
+    heights, dequantize = [], Codec.dequantize
+
+    def recording(codec, parts, columns):
+        heights.append(parts.data.shape[:-1].numel())
+        return dequantize(codec, parts, columns)
+
+    monkeypatch.setattr(Codec, "dequantize", recording)
+    build("cpu", weights)(x, routing)
+    assert heights == [128, 128, 44] * 3
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize(
+    ("format", "input_format"), [(None, "none"), ("int4", "none"), ("nvfp4", "nvfp4")]
+)
+def test_the_workspace_bound_holds_when_every_token_takes_one_expert(backend, format, input_format):
+    experts = build(backend, random_weights(4, 256, 192, format=format), input_format=input_format)
+    x, routing = random_rows(2048, 256), routing_of([[1, 1]] * 2048)
+    bound = MoE(Router(4, 2), experts).workspace_bytes(2048)
+    assert bound / 16 < peak_bytes(lambda: experts(x, routing)) <= bound
