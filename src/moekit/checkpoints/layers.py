@@ -1,18 +1,20 @@
 """`load_layer`, and the assembly of a layer from one block's tensors."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from moekit.backends.selector import require_known
 from moekit.checkpoints.config import Config
 from moekit.checkpoints.dialects import find_dialect
 from moekit.checkpoints.dialects.scheme import Dialect
 from moekit.checkpoints.families import Architecture, describe, text_config
-from moekit.checkpoints.projections import find_projections
+from moekit.checkpoints.projections import Projection, find_projections
 from moekit.checkpoints.refresh import Refresh
-from moekit.checkpoints.routed import build_experts, make_plan
+from moekit.checkpoints.routed import Plan, build_experts, make_plan
 from moekit.checkpoints.source import Checkpoint, Source
 from moekit.checkpoints.stored import Modules
 from moekit.checkpoints.surroundings import build_surroundings, read_surroundings
@@ -20,6 +22,8 @@ from moekit.errors import FLOAT_DTYPES, MoEError, dtype_name, require_choice, re
 from moekit.formats.format import WEIGHT_FORMATS, Format, as_format
 from moekit.layer import MoE
 from moekit.options import Options
+from moekit.parallel.settings import Parallel
+from moekit.parallel.share import Share, cut_alignment
 
 Device = torch.device | str | int
 
@@ -32,11 +36,16 @@ class Request:
     dtype: torch.dtype
     quantize: Format | None = None
     options: Options = Options()
+    parallel: Parallel | None = None
+    gpu_experts: int | Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         if self.dtype not in FLOAT_DTYPES:
             raise MoEError(f"dtype is {self.dtype!r}; expected torch.bfloat16, float16 or float32")
         require_instance("options", self.options, Options)
+        require_known(self.options.backend)
+        if self.parallel is not None:
+            require_instance("parallel", self.parallel, Parallel)
 
 
 class Model:
@@ -89,6 +98,8 @@ def load_layer(
     dtype: torch.dtype | None = None,
     quantize: Format | str | None = None,
     options: Options = Options(),
+    parallel: Parallel | None = None,
+    gpu_experts: int | Sequence[int] | None = None,
 ) -> MoE:
     """One decoder layer's MoE block, with its experts as packed as the checkpoint has them.
 
@@ -98,11 +109,21 @@ def load_layer(
         device: by default torch's. On "meta", only headers are read.
         dtype: of activations and plain weights; by default the checkpoint's.
         quantize: round the routed experts to this format as they are read.
+        parallel: read only this rank's experts, and its slice of each.
+        gpu_experts: put only so many experts, or those with these ids, on `device`.
     """
     place, format = as_device(device), weight_format(quantize)
     model = Model(source, headers_only=place.type == "meta")
     dtype = model.dtype(index) if dtype is None else dtype
-    return model.layer(index, Request(device=place, dtype=dtype, quantize=format, options=options))
+    request = Request(
+        device=place,
+        dtype=dtype,
+        quantize=format,
+        options=options,
+        parallel=parallel,
+        gpu_experts=gpu_experts,
+    )
+    return model.layer(index, request)
 
 
 @torch.no_grad()
@@ -122,12 +143,36 @@ def build_layer(
     state = {name: tensor.to(request.device, copy=hosted is None) for name, tensor in state.items()}
     arguments = build_surroundings(state, architecture) | (hosted or {})
     plan = make_plan(projections, request.dtype, request.quantize, request.options)
+    share = _find_share(projections, architecture, plan, request.parallel)
     experts = build_experts(
-        projections, architecture, plan, request.device, borrow=hosted is not None
+        projections,
+        architecture,
+        replace(plan, share=share),
+        # The layer moves the GPU's experts there itself, so the card never has to hold them all.
+        request.device if request.gpu_experts is None else torch.device("cpu"),
+        borrow=hosted is not None,
     )
-    layer = MoE(experts=experts, **arguments)
+    layer = MoE(
+        experts=experts,
+        **arguments,
+        parallel=request.parallel,
+        gpu_experts=request.gpu_experts,
+        _share=share,
+    )
     layer._from_checkpoint = Refresh.of(layer, architecture, dialect, index, block.prefix, plan)
     return layer
+
+
+def _find_share(
+    projections: dict[str, Projection],
+    architecture: Architecture,
+    plan: Plan,
+    parallel: Parallel | None,
+) -> Share | None:
+    if parallel is None or (parallel.expert_group is None and parallel.tensor_group is None):
+        return None
+    outline = build_experts(projections, architecture, plan, torch.device("meta"))
+    return parallel._share(outline.num_experts, outline.intermediate_size, cut_alignment(outline))
 
 
 def weight_format(format: Format | str | None) -> Format | None:

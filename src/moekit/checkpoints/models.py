@@ -1,19 +1,21 @@
 """`load_model`: transformers builds all but the MoE blocks, which never exist unpacked."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from moekit.checkpoints.config import read_config
 from moekit.checkpoints.dense import dense_tensors, is_language_model
+from moekit.checkpoints.families import text_config
 from moekit.checkpoints.layers import Device, Model, Request, as_device, weight_format
 from moekit.checkpoints.patching import find_blocks, install
 from moekit.checkpoints.source import Source
 from moekit.errors import MoEError
 from moekit.formats.format import Format
 from moekit.options import Options
+from moekit.parallel.settings import Parallel
 
 Progress = Callable[[int, int], None]  # (steps done, steps in all)
 
@@ -25,6 +27,8 @@ def load_model(
     dtype: torch.dtype | None = None,
     quantize: Format | str | None = None,
     options: Options = Options(),
+    parallel: Parallel | None = None,
+    gpu_experts: int | Sequence[int] | None = None,
 ) -> Any:
     """A transformers causal language model with moekit's layers. See `load_layer`.
 
@@ -34,7 +38,15 @@ def load_model(
     place, format = as_device(device), weight_format(quantize)
     model = Model(source)
     dtype = model.dtype(model.architecture.moe_layers[0]) if dtype is None else dtype
-    return build_model(model, Request(device=place, dtype=dtype, quantize=format, options=options))
+    request = Request(
+        device=place,
+        dtype=dtype,
+        quantize=format,
+        options=options,
+        parallel=parallel,
+        gpu_experts=gpu_experts,
+    )
+    return build_model(model, request)
 
 
 def build_model(model: Model, request: Request, progress: Progress | None = None) -> Any:
@@ -82,7 +94,12 @@ def host_config(model: Model) -> Any:
         config = transformers.AutoConfig.for_model(**values)
     except Exception as error:  # its validators raise several unrelated types
         raise MoEError(f"transformers refuses {stored.origin}: {one_line(error)}") from error
-    return config.get_text_config()
+    config = config.get_text_config()
+    # transformers knows fewer aliases, and would report its defaults in their place.
+    for key in ("num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok"):
+        if hasattr(config, key):
+            setattr(config, key, text_config(stored).integer(key))
+    return config
 
 
 def _without_blocks(model: Model, config: Any, dtype: torch.dtype) -> tuple[Any, dict[int, str]]:

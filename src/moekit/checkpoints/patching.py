@@ -14,6 +14,7 @@ from moekit.errors import FLOAT_DTYPES, MoEError
 from moekit.formats.format import Format
 from moekit.layer import MoE
 from moekit.options import Options
+from moekit.parallel.settings import Parallel
 
 Host = TypeVar("Host", bound=torch.nn.Module)
 
@@ -38,12 +39,16 @@ class Adapter(torch.nn.Module):
 
 
 def patch(
-    model: Host, *, quantize: Format | str | None = None, options: Options = Options()
+    model: Host,
+    *,
+    quantize: Format | str | None = None,
+    options: Options = Options(),
+    parallel: Parallel | None = None,
 ) -> Host:
     """Swap a transformers model's MoE blocks for moekit's layers, in place, and return it.
 
-    The layers borrow the model's expert weights, or with `quantize` replace them. A model that
-    is refused is left as it was.
+    The layers borrow the model's expert weights, or with `quantize` or `parallel` replace them.
+    A model that is refused is left as it was.
     """
     format = weight_format(quantize)
     if not isinstance(model, torch.nn.Module) or not hasattr(
@@ -62,10 +67,12 @@ def patch(
         largest = max(tensors.values(), key=torch.Tensor.numel)
         is_packed = not largest.is_floating_point() or largest.element_size() == 1
         dtype: Any = model.dtype if is_packed else largest.dtype
-        request = Request(device=largest.device, dtype=dtype, quantize=format, options=options)
+        request = Request(
+            device=largest.device, dtype=dtype, quantize=format, options=options, parallel=parallel
+        )
         if rehearsal:
             _require_values(tensors, finite=format is not None)
-            request = dataclasses.replace(request, quantize=None)
+            request = dataclasses.replace(request, quantize=None, parallel=None)
         prefix = paths[index] + "."
         modules = Modules(tensors, ((name, name.removeprefix(prefix)) for name in tensors), prefix)
         dialect = find_dialect(config) if is_packed else None

@@ -38,6 +38,12 @@ class Refresh:
         prefix: str,
         plan: Plan,
     ) -> Self:
+        for name, format in plan.formats.items():
+            # INT4 scales take the dtype of the weights that they are made from.
+            if format is not None and format.name == "int4":
+                plan = dataclasses.replace(
+                    plan, dtype=getattr(layer.experts, f"{name}_scale").dtype
+                )
         return cls(architecture, dialect, index, prefix, plan, frozenset(layer.state_dict()))
 
     @torch.no_grad()

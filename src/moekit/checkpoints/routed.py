@@ -2,7 +2,6 @@
 
 import dataclasses
 import warnings
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +17,7 @@ from moekit.formats.format import Format
 from moekit.formats.tensors import QuantizedWeight, present, quantize
 from moekit.formats.weights import COLUMNS, ROWS, Weight, as_float, format_of, shard
 from moekit.options import Options
+from moekit.parallel.share import Share
 
 
 @dataclass(frozen=True)
@@ -27,15 +27,14 @@ class Plan:
     Attributes:
         formats: each projection's; None is plain weights in `dtype`.
         static: whether the checkpoint's static activation scales are read.
-        experts, rows: the experts to keep, and their part of the intermediate size; None is all.
+        share: the experts to keep, and their part of the intermediate size; None is all.
     """
 
     formats: dict[str, Format | None]
     dtype: torch.dtype
     options: Options
     static: bool
-    experts: Sequence[int] | None = None
-    rows: range | None = None
+    share: Share | None = None
 
 
 def make_plan(
@@ -79,7 +78,7 @@ def build_experts(
     """With `borrow`, weights that need no change are views of the stored ones."""
     arguments: dict[str, Any] = {}
     for name, projection in projections.items():
-        whole = projection.whole() if borrow and plan.experts is None else None
+        whole = projection.whole() if borrow and plan.share is None else None
         if whole is not None and format_of(whole) == plan.formats[name]:
             arguments[name] = whole.to(plan.dtype) if isinstance(whole, torch.Tensor) else whole
         else:
@@ -104,10 +103,8 @@ def read_biases(
     biases = {}
     for name, projection in projections.items():
         bias = projection.bias()
-        if plan.experts is not None:
-            bias = bias[list(plan.experts)]
-        if plan.rows is not None and name != "down":
-            bias = bias[:, plan.rows.start : plan.rows.stop]
+        if (share := plan.share) is not None:
+            bias = bias[list(share.experts), slice(None) if name == "down" else share.intermediate]
         biases[f"{name}_bias"] = bias.to(
             device, plan.dtype, copy=True, memory_format=torch.contiguous_format
         )
@@ -122,9 +119,10 @@ def read_matrix(
     matrix = projection.headers[0] if device.type == "meta" else projection.matrix(expert)
 
     def cut(matrix: Weight) -> Weight:
-        if plan.rows is None:
+        if plan.share is None:
             return matrix
-        return shard(matrix, COLUMNS if name == "down" else ROWS, plan.rows.start, plan.rows.stop)
+        span = plan.share.intermediate
+        return shard(matrix, COLUMNS if name == "down" else ROWS, span.start, span.stop)
 
     if format_of(matrix) == format:
         matrix = cut(matrix).to(device)
@@ -141,7 +139,7 @@ def read_matrix(
 
 
 def _stack(projection: Projection, name: str, plan: Plan, device: torch.device) -> Weight:
-    experts = range(len(projection.modules)) if plan.experts is None else plan.experts
+    experts = range(len(projection.modules)) if plan.share is None else plan.share.experts
     stacked: dict[str, torch.Tensor] = {}
     for slot, expert in enumerate(experts[:1] if device.type == "meta" else experts):
         matrix = read_matrix(projection, name, expert, plan, device)

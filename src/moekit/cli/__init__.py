@@ -10,18 +10,10 @@ import torch
 import typer
 
 import moekit
-from moekit.cli.check import check
-from moekit.cli.generate import generate
-from moekit.cli.inspect import inspect
-from moekit.cli.quantize import quantize
+from moekit.cli import check, generate, inspect, quantize
 from moekit.errors import MoEError
 
-COMMANDS = (
-    generate,
-    inspect,
-    check,
-    quantize,
-)
+COMMANDS = (generate.generate, inspect.inspect, check.check, quantize.quantize)
 INTERRUPTED = 128 + signal.SIGINT
 
 

@@ -1,12 +1,12 @@
 """`moekit generate`."""
 
+import dataclasses
 import time
 from typing import Annotated, Any
 
 import torch
 import typer
 
-from moekit.backends.selector import require_known
 from moekit.checkpoints.models import import_transformers
 from moekit.cli import common
 from moekit.errors import MoEError
@@ -23,6 +23,14 @@ def generate(
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the prompt, without the chat template.")
     ] = False,
+    gpu_experts: Annotated[
+        int | None,
+        typer.Option(
+            min=0,
+            metavar="N",
+            help="Keep N experts of a layer on the GPU, and run the rest on the CPU.",
+        ),
+    ] = None,
     device: common.DeviceOption = None,
     dtype: common.DtypeOption = None,
     backend: common.BackendOption = "auto",
@@ -33,10 +41,15 @@ def generate(
     """
     if not prompt.strip():
         raise MoEError("PROMPT is empty; expected some text")
-    require_known(backend)
     checkpoint = common.open_model(model)
     tokenizer = common.load_tokenizer(checkpoint)
     request = common.make_request(checkpoint, device, dtype, quantize, Options(backend=backend))
+    if gpu_experts is not None:
+        if request.device.type == "cpu":
+            raise MoEError("--gpu-experts needs a GPU, but the model is to run on the CPU")
+        if gpu_experts > (total := checkpoint.architecture.num_experts):
+            raise MoEError(f"--gpu-experts is {gpu_experts}; expected at most {total}")
+        request = dataclasses.replace(request, gpu_experts=gpu_experts)
     if tokenizer.chat_template and not raw:
         inputs = tokenizer.apply_chat_template(
             [{"role": "user", "content": prompt}],

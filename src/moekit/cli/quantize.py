@@ -45,3 +45,7 @@ def quantize(
             checkpoint, out, chosen, device=place, overwrite=overwrite, progress=progress
         )
     print(f"Wrote {out}: {common.format_bytes(size)}, with {chosen} experts")
+    if format == "nvfp4":
+        print(
+            "Load it with moekit: transformers 5.17 to 5.27 misreads the scales of NVFP4 experts."
+        )

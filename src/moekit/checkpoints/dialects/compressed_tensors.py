@@ -70,7 +70,7 @@ class Compressed(Scheme):
                 order = stored.take("weight_g_idx", ID_DTYPES, (8 * words.shape[-1],))
             weight = int4_weight(stored, self.group, words, scale, zero_point, order)
         if "weight_shape" in stored.names:
-            sizes = stored.take("weight_shape", ID_DTYPES)
+            sizes = stored.take("weight_shape", ID_DTYPES, (*words.shape[:-2], 2))
             if not sizes.is_meta and sizes.flatten()[-2:].tolist() != list(weight.shape[-2:]):
                 raise MoEError(
                     f"{stored.label('weight_shape')} is {sizes.tolist()}; "

@@ -1,0 +1,52 @@
+"""What every command has in common."""
+
+import pytest
+
+import moekit
+from moekit import cli
+
+
+@pytest.mark.parametrize("command", [command.__name__ for command in cli.COMMANDS])
+def test_help_has_an_example(command, moekit_command):
+    status, out, _ = moekit_command(command, "--help")
+    assert status == 0 and f"moekit {command}" in " ".join(out.split()).partition("Example:")[2]
+
+
+def test_the_version_and_the_commands_are_listed(moekit_command):
+    assert moekit_command("--version")[:2] == (0, f"moekit {moekit.__version__}\n")
+    status, out, _ = moekit_command()
+    assert status == 0 and all(command.__name__ in out for command in cli.COMMANDS)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["genrate"], "genrate"),
+        (["generate", "{}"], "PROMPT"),
+        (["generate", "{}", " "], "PROMPT is empty"),
+        (["generate", "{}", "Hi", "--max-new-tokens", "0"], "max-new-tokens"),
+        (["generate", "{}", "Hi", "--quantize", "nvfp"], "did you mean 'nvfp4'"),
+        (["generate", "{}", "Hi", "--backend", "fast"], "backend is 'fast'"),
+        (["generate", "{}", "Hi", "--device", "gpu"], "device is 'gpu'"),
+        (["generate", "{}", "Hi", "--device", "cpu", "--gpu-experts", "2"], "needs a GPU"),
+        (["generate", "{}/absent", "Hi"], "does not exist"),
+        (["inspect", "{}/config.json"], "is a file"),
+        (["inspect", "{}", "--colour"], "--colour"),
+        (["check", "{}"], "--quantize"),
+        (["check", "{}", "--quantize", "int4", "--text", "{}/absent"], "cannot read"),
+        (["check", "{}", "--quantize", "int4", "--text", "{}/model.safetensors"], "UTF-8"),
+        (["quantize", "{}", "{}-out", "--format", "fp8-token"], "--format is 'fp8-token'"),
+        (["quantize", "{}", "{}/config.json/out", "--format", "int8"], "config.json"),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, cause, folder, refused):
+    assert cause in refused(*(argument.format(folder) for argument in arguments))
+
+
+def test_ctrl_c_stops_cleanly(folder, moekit_command, monkeypatch):
+    def interrupt(*arguments, **keywords):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(moekit.MoE, "forward", interrupt)
+    status, _, error = moekit_command("generate", folder, "Hi")
+    assert (status, error.strip()) == (130, "moekit: stopped")

@@ -1,0 +1,41 @@
+import re
+
+import pytest
+import transformers
+
+
+def transformers_answer(folder, prompt):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer(prompt, return_tensors="pt").input_ids
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    output = model.generate(ids, max_new_tokens=8, do_sample=False)
+    return tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)
+
+
+@pytest.mark.parametrize(("flags", "prompt"), [([], "Q: Hello A:"), (["--raw"], "Hello")])
+def test_it_prints_the_answer_the_speed_and_the_backend(flags, prompt, folder, moekit_command):
+    (folder / "chat_template.jinja").write_text("Q: {{ messages[0].content }} A:")
+    arguments = ("--max-new-tokens", 8, "--device", "cpu", *flags)
+    status, out, error = moekit_command("generate", folder, "Hello", *arguments)
+    answer, _, figures = out.rpartition("\n\n")
+    assert (status, error) == (0, "")
+    assert answer == transformers_answer(folder, prompt) != ""
+    assert re.fullmatch(r"8 tokens, [\d.]+ tokens/s .*; backend: cpu \(float32 on cpu\)\n", figures)
+
+
+def test_it_quantizes_on_request(folder, moekit_command):
+    out = moekit_command("generate", folder, "Hi", "--max-new-tokens", 1, "--quantize", "mxfp4")[1]
+    assert "1 token, " in out and "(mxfp4 on " in out
+
+
+def test_a_folder_without_a_tokenizer_is_refused(folder, refused):
+    (folder / "tokenizer.json").unlink()
+    assert "no tokenizer" in refused("generate", folder, "Hi")
+
+
+@pytest.mark.gpu
+def test_experts_split_between_gpu_and_cpu_give_the_same_answer(folder, moekit_command):
+    out = moekit_command("generate", folder, "Hello", "--max-new-tokens", 8, "--gpu-experts", 3)[1]
+    answer, _, figures = out.rpartition("\n\n")
+    assert answer == transformers_answer(folder, "Hello")
+    assert "on cpu" in figures and "on cuda" in figures
