@@ -7,11 +7,12 @@ import torch
 from moekit.backends.cpu import CpuBackend
 from moekit.backends.interface import Backend, Description
 from moekit.backends.reference import ReferenceBackend
+from moekit.backends.triton.backend import TritonBackend
 from moekit.errors import MoEError, require_choice
 
 # In order of preference.
 BACKENDS: dict[str, type[Backend]] = {
-    backend.name: backend for backend in (CpuBackend, ReferenceBackend)
+    backend.name: backend for backend in (TritonBackend, CpuBackend, ReferenceBackend)
 }
 
 

@@ -1,0 +1,39 @@
+"""Whether Triton kernels can run on a device at all."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+
+import torch
+
+from moekit.tuning.records import card_of
+
+
+@functools.cache
+def _installed() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def why_unavailable(device: torch.device) -> str | None:
+    if device.type != "cuda":
+        return f"it needs a CUDA device, and the weights are on {device.type}"
+    if torch.version.hip:
+        return "its kernels are for NVIDIA GPUs"
+    if not _installed():
+        return "Triton is not installed"
+    if torch.cuda.is_available() and (found := card_of(device).architecture) < 80:
+        return f"it needs sm_80 or later, and the card is sm_{found}"
+    return None
+
+
+def interpreted() -> bool:
+    """Whether Triton runs kernels on the CPU, which is slow enough to serve only tests."""
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Triton launches on the current device, wherever the tensors are."""
+    if device.type != "cuda" or device.index == torch.cuda.current_device():
+        return contextlib.nullcontext()
+    return torch.cuda.device(device)

@@ -1,0 +1,186 @@
+"""The Triton backend: it picks a config for each call, and keeps the workspace bounded."""
+
+import functools
+import itertools
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from moekit.backends.chunks import in_chunks, tokens_per_chunk
+from moekit.backends.interface import Backend, Description, Rows
+from moekit.backends.routing import route_on_device
+from moekit.backends.triton.availability import interpreted, on_device, why_unavailable
+from moekit.backends.triton.support import UNBUILDABLE, problem_of, rounding
+from moekit.formats.format import Format
+from moekit.formats.tensors import QuantizedRows
+from moekit.routing import Routing, Scores
+from moekit.tuning import files
+from moekit.tuning.records import Config, card_of
+from moekit.tuning.schedule import Schedule, step_of
+
+if TYPE_CHECKING:
+    from moekit.backends.triton.launches import Launches
+
+# The token kernel starts programs for every route, holes included.
+_MOST_UNPLANNED_PAIRS = 512
+_DESCRIBED_TOKENS = 1 << 14
+
+
+class TritonBackend(Backend):
+    name = "triton"
+
+    def __init__(self, description: Description) -> None:
+        super().__init__(description)
+        self.card = card_of(description.device)
+        self._schedules: dict[tuple[int, torch.dtype, Format | None], Schedule] = {}
+        self._launches: dict[int, Launches] = {}
+
+    @classmethod
+    def declines(cls, description: Description, device: torch.device) -> str | None:
+        if interpreted() and description.options.backend == cls.name:
+            return None
+        return why_unavailable(device)
+
+    def run(self, x: Rows, routing: Routing) -> torch.Tensor:
+        run = functools.partial(self._run, summed=True)
+        return in_chunks(run, x, routing, self._chunk(routing.ids.shape[1], x.dtype))
+
+    def routes(self, x: Rows, routing: Routing) -> torch.Tensor:
+        def run(x: Rows, routing: Routing) -> torch.Tensor:
+            return self._run(x, routing, summed=False).unflatten(0, routing.ids.shape)
+
+        return in_chunks(run, x, routing, self._chunk(routing.ids.shape[1], x.dtype))
+
+    def route_and_run(self, x: Rows, scores: Scores) -> torch.Tensor:
+        if x.shape[0] > self._chunk(scores.rule.top_k, x.dtype):
+            return self.run(x, route_on_device(scores))
+        return self._run(x, scores, summed=True)
+
+    def schedule(self, top_k: int, dtype: torch.dtype, rows: Format | None = None) -> Schedule:
+        if (top_k, dtype, rows) not in self._schedules:
+            problem = problem_of(self.description, self.card, top_k, dtype, rows)
+            invariant = self.description.options.batch_invariant
+            self._schedules[top_k, dtype, rows] = Schedule(
+                problem, self.card, batch_invariant=invariant
+            )
+        return self._schedules[top_k, dtype, rows]
+
+    def launches(self, top_k: int) -> "Launches":
+        if top_k not in self._launches:
+            from moekit.backends.triton.launches import Launches  # which needs Triton
+
+            self._launches[top_k] = Launches(self.description, self.card, top_k)
+        return self._launches[top_k]
+
+    def _run(self, x: Rows, choice: Routing | Scores, *, summed: bool) -> torch.Tensor:
+        scored = isinstance(choice, Scores)
+        top_k = choice.rule.top_k if isinstance(choice, Scores) else choice.ids.shape[1]
+        launches = self.launches(top_k)
+        schedule = self.schedule(top_k, x.dtype, x.format if isinstance(x, QuantizedRows) else None)
+        expected = None if scored else choice.expected_rows  # type: ignore[union-attr]
+        config = self._config(schedule, x.shape[0], expected, summed=summed)
+        try:
+            with on_device(self.description.device):
+                return launches.run(x, choice, config, summed=summed)
+        except Exception as error:
+            if not (failed_to_build(error) and self._step_down(schedule, config, error)):
+                raise
+        return self._run(x, choice, summed=summed)
+
+    def _config(
+        self, schedule: Schedule, tokens: int, expected_rows: int | None, *, summed: bool
+    ) -> Config:
+        layer, top_k = self.description, schedule.problem.top_k
+        live = tokens * layer.local_experts // layer.global_experts
+        live = min(tokens, live if expected_rows is None else expected_rows // top_k)
+        return schedule.config(live, planned=not summed or tokens * top_k > _MOST_UNPLANNED_PAIRS)
+
+    def _step_down(self, schedule: Schedule, config: Config, error: Exception) -> bool:
+        """Give up whatever asked for a config that does not build, if there is a safer choice."""
+        reason = f"{type(error).__name__}: {str(error).strip().splitlines()[-1]}"
+        if config in schedule.tuned.entries.values() and Path(schedule.tuned.source).is_file():
+            files.warn_once(Path(schedule.tuned.source), f"{config} does not build ({reason})")
+            schedule.forget_file()
+        elif config.kernel != "portable":
+            UNBUILDABLE[config.kernel] = reason
+            warnings.warn(
+                f"this Triton cannot build the {config.kernel} kernel ({reason})", stacklevel=2
+            )
+            self._schedules.clear()
+        else:
+            return False
+        return True
+
+    def _token_bytes(self, top_k: int, dtype: torch.dtype) -> int:
+        layer = self.description
+        width, channels = layer.hidden_size, layer.intermediate_size
+        # Rounding by name can take fp32 copies, to find a scale that spans the batch.
+        copies = 12 if layer.named_input_format else 0
+        route = max((6 + copies) * channels, dtype.itemsize * (channels + width) + channels // 4)
+        return (
+            top_k * (route + 64) + width * (3 * dtype.itemsize + copies) + 4 * layer.global_experts
+        )
+
+    def _chunk(self, top_k: int, dtype: torch.dtype) -> int:
+        return tokens_per_chunk(self._token_bytes(top_k, dtype))
+
+    def _dtypes(self) -> list[torch.dtype]:
+        """That calls may have, the usual one first. Quantized weights do not say."""
+        weights = (self.description.up, self.description.down)
+        plain = [weight.dtype for weight in weights if isinstance(weight, torch.Tensor)]
+        return plain[:1] or [torch.bfloat16, torch.float32]
+
+    def workspace_bytes(self, tokens: int, top_k: int) -> int:
+        layer = self.description
+        # The plan's counters, the wide kernel's spare rows, and what the allocator rounds up.
+        fixed = 1024 * (layer.local_experts + layer.hidden_size + layer.intermediate_size) + (
+            8 << 20
+        )
+        return fixed + max(
+            min(tokens, self._chunk(top_k, dtype)) * self._token_bytes(top_k, dtype)
+            + 16 * tokens * top_k
+            for dtype in self._dtypes()
+        )
+
+    def warmup_sizes(self, max_tokens: int, top_k: int) -> list[int]:
+        from moekit.kernels.plan import variant
+
+        layer, sizes = self.description, {}
+        for tokens in range(1, min(max_tokens, self._chunk(top_k, self._dtypes()[0])) + 1):
+            step = step_of(tokens * layer.local_experts // layer.global_experts)
+            limits = (tokens == 1, tokens * top_k > _MOST_UNPLANNED_PAIRS)
+            sizes.setdefault((step, variant(tokens, top_k), limits), tokens)
+        return sorted({*sizes.values(), max_tokens})
+
+    def describe(self, top_k: int) -> list[str]:
+        dtype = self._dtypes()[0]
+        schedule = self.schedule(top_k, dtype)
+        lines = [f"tiles: {schedule.tuned.source}"]
+        counts = sorted({step_of(tokens) for tokens in range(1, _DESCRIBED_TOKENS)})
+
+        def how(tokens: int) -> str:
+            config = self._config(schedule, tokens, None, summed=True)
+            first, second = rounding(self.description, self.card, config, dtype)
+            rounded = (
+                "not rounded"
+                if first is None
+                else first
+                if first == second
+                else f"{first}, then {second}"
+            )
+            return f"{config.kernel} kernel, activations {rounded}"
+
+        for text, run in itertools.groupby(counts, how):
+            start = next(run)
+            lines.append(f"from {start} token{'s' * (start > 1)}: {text}")
+        return lines + [f"no {name} kernel: {reason}" for name, reason in UNBUILDABLE.items()]
+
+
+def failed_to_build(error: Exception) -> bool:
+    from triton.errors import TritonError
+
+    # MLIR's failures reach Python as plain RuntimeErrors.
+    from_mlir = any(sign in str(error) for sign in ("PassManager::run", "during parsing"))
+    return isinstance(error, TritonError) or from_mlir

@@ -1,0 +1,154 @@
+"""The launches of one call: route, plan, up, down and combine."""
+
+import torch
+import triton.language as tl
+
+from moekit.backends.interface import Description, Rows
+from moekit.backends.triton.support import UNBUILDABLE, rounding
+from moekit.formats.elements import E4M3
+from moekit.formats.format import Format
+from moekit.formats.tensors import QuantizedRows, has_tensor_scale
+from moekit.formats.weights import Weight
+from moekit.kernels import router
+from moekit.kernels.combine import combine
+from moekit.kernels.operands import Matrix, as_matrix, dense
+from moekit.kernels.plan import Plan, Routes, Sizes, make_plan, variant
+from moekit.kernels.portable import portable_gemm
+from moekit.kernels.projection import Projection
+from moekit.kernels.quantize import quantize_rows
+from moekit.kernels.tile import Tile
+from moekit.routing import Routing, Scores
+from moekit.tuning.records import Card, Config
+
+try:
+    from moekit.kernels.hopper import packed, token, wide
+except Exception as error:  # Gluon is experimental, and a new release can break it in any way
+    UNBUILDABLE |= dict.fromkeys(("token", "packed", "wide"), repr(error))
+
+
+class Launches:
+    """One layer's operands for one `top_k`, as views that are made once."""
+
+    def __init__(self, layer: Description, card: Card, top_k: int) -> None:
+        self.layer, self.card = layer, card
+        up, down = self._matrix(layer.up, layer.up_bias), self._matrix(layer.down, layer.down_bias)
+        gate = up if layer.gate is None else self._matrix(layer.gate, layer.gate_bias)
+        gated, slots = tl.constexpr(layer.gate is not None), tl.constexpr(top_k)
+        self.up = Projection(up, gate, gated, tl.constexpr(layer.activation), None, slots)
+        self.down = Projection(down, down, tl.constexpr(False), None, None, slots)
+        self.sizes = tl.constexpr(Sizes(top_k, layer.global_experts, layer.local_experts))
+
+    def run(
+        self, x: Rows, choice: Routing | Scores, config: Config, *, summed: bool
+    ) -> torch.Tensor:
+        """`[tokens, hidden]`, or if not `summed`, `[pairs, hidden]`."""
+        layer, x = self.layer, _dense(x)
+        logits, routes = self._routes(choice, config)
+        if config.kernel == "token":
+            assert isinstance(x, torch.Tensor)
+            operands = (x, logits, routes, self.up, self.down.weights)
+            return token.token_layer(*operands, layer.weight_on_input, config.up, config.down)
+
+        shuffle = None
+        if config.kernel == "packed":
+            assert isinstance(x, torch.Tensor)
+            shuffle = (x, x := torch.empty_like(x))
+        first_row = wide.FIRST_ROW if config.kernel == "wide" else 0
+        plan = make_plan(logits, routes, config.tokens, first_row=first_row, shuffle=shuffle)
+        rows = first_row + routes.ids.numel()
+        token_format, hidden_format = rounding(layer, self.card, config, x.dtype)
+        if token_format is not None and isinstance(x, torch.Tensor):
+            x = self._quantize_tokens(x, routes, token_format)
+        up = self.up._replace(input_weights=routes.weights) if layer.weight_on_input else self.up
+        hidden = self._hidden(x, up, plan, rows, config, hidden_format)
+        del x, shuffle
+        outputs = torch.empty(rows, layer.hidden_size, dtype=hidden.dtype, device=hidden.device)
+        self._multiply(hidden, self.down, plan, outputs, config, config.down)
+        del hidden
+        if not summed:
+            return combine(outputs, plan.row_of_pair, None, routes.ids.numel(), 1)
+        weights = None if layer.weight_on_input else routes.weights
+        return combine(outputs, plan.row_of_pair, weights, *routes.ids.shape)
+
+    def _matrix(self, values: Weight | Rows, bias: torch.Tensor | None = None) -> Matrix:
+        return as_matrix(values, bias, fp8_type=self.card.architecture >= 89)
+
+    def _routes(self, choice: Routing | Scores, config: Config) -> tuple[router.Logits, Routes]:
+        """With logits, the routes are still to be worked out, by the first kernel."""
+        logits, expert_map = router.Logits(), self.layer.expert_map
+        expert_map = None if expert_map is None else dense(expert_map)
+        if isinstance(choice, Scores):
+            tokens, rule = len(choice.logits), choice.rule
+            if config.kernel == "token" and tokens == 1:
+                return router.as_logits(choice), Routes(None, None, expert_map, self.sizes)
+            # A sum's order depends on the kernel that it is compiled into.
+            fusable = config.kernel != "token" and not self.layer.options.batch_invariant
+            if fusable and variant(tokens, rule.top_k)[2] and rule.num_experts <= 1024:
+                logits, choice = router.as_logits(choice), router.empty_routing(choice)
+            else:
+                choice = router.route(choice)
+        return logits, Routes(dense(choice.ids), dense(choice.weights), expert_map, self.sizes)
+
+    def _quantize_tokens(self, x: torch.Tensor, routes: Routes, format: Format) -> QuantizedRows:
+        static = self.layer.input_scale if has_tensor_scale(format) else None
+        if has_tensor_scale(format) and static is None:
+            # A row with no route may hold anything, and must not steer a scale that rows share.
+            x = x.masked_fill((self.layer.local_ids(routes.ids) < 0).all(1, keepdim=True), 0)
+        return quantize_rows(x, format, static, x.dtype)
+
+    def _hidden(
+        self, x: Rows, up: Projection, plan: Plan, rows: int, config: Config, format: Format | None
+    ) -> Rows:
+        shape, device = (rows, self.layer.intermediate_size), x.device
+        static = self.layer.down_input_scale if format and has_tensor_scale(format) else None
+        hidden: Rows
+        if format is None:
+            hidden = torch.empty(shape, dtype=x.dtype, device=device)
+        elif config.kernel == "wide":
+            groups = (rows, -(-shape[1] // 128))
+            scale = (
+                torch.empty(groups, dtype=torch.float32, device=device)
+                if static is None
+                else static
+            )
+            data = torch.empty(shape, dtype=E4M3, device=device)
+            hidden = QuantizedRows(format, data, scale, dtype=x.dtype)
+        else:
+            # Rows that holes leave unwritten must not steer a shared scale either.
+            allocate = torch.zeros if has_tensor_scale(format) and static is None else torch.empty
+            exact = allocate(shape, dtype=torch.float32, device=device)
+            self._multiply(x, up, plan, exact, config, config.up)
+            return quantize_rows(exact, format, static, x.dtype)
+        self._multiply(x, up, plan, hidden, config, config.up)
+        return hidden
+
+    def _multiply(
+        self,
+        source: Rows,
+        projection: Projection,
+        plan: Plan,
+        out: Rows,
+        config: Config,
+        tile: Tile,
+    ) -> None:
+        if config.kernel == "wide":
+            operands = (self._matrix(source), projection, plan, self._matrix(out))
+            wide.wide_gemm(*operands, tile, self.card.processors)
+            return
+        assert isinstance(out, torch.Tensor)
+        if config.kernel == "packed":
+            assert isinstance(source, torch.Tensor)
+            packed.packed_gemm(source, projection, plan, out, config.tokens, tile)
+        else:
+            portable_gemm(
+                self._matrix(source), projection, plan, out, config.tokens, tile, source.dtype
+            )
+
+
+def _dense(x: Rows) -> Rows:
+    if isinstance(x, QuantizedRows):
+        parts = (dense(x.data), dense(x.scale))
+        return QuantizedRows(
+            x.format, *parts, dtype=x.dtype, global_scale=x.global_scale, columns=x.columns
+        )
+    return dense(x)

@@ -1,0 +1,373 @@
+"""The grouped GEMM for many tokens, where both operands are 16-bit or both are FP8.
+
+One persistent program a processor computes tiles of 128 tokens by 256 weight rows. A producer
+warpgroup fills a ring of stages, and two consumer warpgroups take 64 tokens each. No barrier joins
+the two, so one scales its FP8 sums while the other uses the tensor cores. The 256 rows are two
+halves: gate and up, or two neighbouring runs of one matrix. TMA reads zeros past a matrix's edges.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from moekit.kernels.activation import curve, gated
+from moekit.kernels.decoders import add_bias, address, scale_after
+from moekit.kernels.hopper.compatibility import (
+    async_load,
+    barrier,
+    reinterpret,
+    tma_load,
+    tma_store,
+)
+from moekit.kernels.hopper.ring import (
+    TOKENS,
+    Ring,
+    announce,
+    await_empty,
+    await_full,
+    open_ring,
+    receive,
+    release,
+    swizzled,
+    view,
+)
+from moekit.kernels.operands import Matrix
+from moekit.kernels.overlap import await_previous
+from moekit.kernels.plan import Plan, locate
+from moekit.kernels.projection import Projection, input_weight, source_rows
+from moekit.kernels.quantize import LARGEST_E4M3, SMALLEST_MAXIMUM, largest_magnitude
+from moekit.kernels.tile import Tile
+
+# Unused rows in front of the plan's keep `_ragged`'s coordinates from going negative.
+FIRST_ROW = TOKENS.value
+
+
+class _Job(NamedTuple):
+    source: Matrix
+    projection: Projection
+    plan: Plan
+    out: Matrix
+    stepwise: Any  # constexpr: whether a scale changes from one stage to the next
+    copies: Any  # constexpr: whether a stage waits for cp.async, from each producer thread
+
+
+@gluon.constexpr_function
+def _mma_layout(columns: int, dtype: gl.dtype) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // dtype.primitive_bitwidth])
+
+
+@gluon.jit
+def _first_row(projection: Projection, column: gl.tensor, half: gl.constexpr) -> gl.tensor:
+    return column * 128 if projection.gated else column * 256 + half * 128
+
+
+@gluon.jit
+def _load_half(
+    ring: Ring, slot: gl.tensor, matrix: Matrix, weight_map: tma.tensor_descriptor, at: gl.tuple
+) -> None:
+    expert, first, k = at
+    depth: gl.constexpr = ring.x.shape[2]
+    target = view(ring.weights.index(slot), [1, 128, depth], 3)
+    tma_load(weight_map, [expert, first, k * depth], ring.full.index(slot // 2), target)
+    if matrix.layout.group_columns:
+        block = gl.minimum(first, matrix.layout.rows - 1) // 128
+        block += gl.arange(0, 1, gl.BlockedLayout([1], [32], [4], [0]))
+        scale = address(matrix, "scale", expert, block, k)
+        async_load(ring.weight_scales.index(slot), scale)
+
+
+@gluon.jit
+def _load_tile(ring: Ring, step: gl.tensor, job: _Job, maps: gl.tuple, place: gl.tuple) -> None:
+    """TMA cannot gather on Hopper, so tokens come by cp.async, as do scales."""
+    expert, column, row, rows = place
+    columns: gl.constexpr = job.source.layout.columns
+    depth: gl.constexpr = ring.x.shape[2]
+    up: gl.constexpr = job.projection.activation is not None
+    vector: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
+    gather: gl.constexpr = gl.BlockedLayout([1, depth // 8], [4, 8], [4, 1], [1, 0])
+    if up:
+        lane = gl.arange(0, TOKENS, gl.SliceLayout(1, gather))[:, None]
+        within = gl.arange(0, depth, gl.SliceLayout(0, gather))[None, :]
+        gathered = source_rows(job.projection, job.plan, row + lane, lane < rows) * columns + within
+    if job.source.layout.group_columns:
+        # Padding repeats the last row's scale: it needs no mask and is never stored.
+        scaled = row + gl.minimum(gl.arange(0, TOKENS, vector), rows - 1)
+        scaled = (
+            source_rows(job.projection, job.plan, scaled, scaled >= 0)
+            * job.source.layout.scale_strides[1]
+        )
+    announce(ring, step, place)
+    for k in range(triton.cdiv(columns, depth)):
+        stage = await_empty(ring, step + k)
+        full = ring.full.index(stage)
+        mbarrier.expect(full, 128 * (256 if up else 256 + TOKENS))
+        left, right = _first_row(job.projection, column, 0), _first_row(job.projection, column, 1)
+        _load_half(ring, 2 * stage, job.projection.gate, maps[0], (expert, left, k))
+        _load_half(ring, 2 * stage + 1, job.projection.weights, maps[1], (expert, right, k))
+        if up:
+            live = lane < rows
+            if columns % depth:
+                live &= k * depth + within < columns
+            async_load(ring.x.index(stage), job.source.data + k * depth + gathered, live)
+        else:
+            target = view(ring.x.index(stage), [1, TOKENS, depth], 3)
+            tma_load(maps[2], [row + rows - TOKENS, TOKENS - rows, k * depth], full, target)
+        if job.source.layout.group_columns:
+            async_load(ring.x_scales.index(stage), job.source.scale + k + scaled)
+        if job.copies:
+            async_copy.mbarrier_arrive(full, increment_count=False)
+
+
+@gluon.jit
+def _produce(ring: Ring, job: _Job, maps: gl.tuple, column_tiles: gl.constexpr) -> None:
+    plan = job.plan
+    steps: gl.constexpr = triton.cdiv(job.source.layout.columns, ring.x.shape[2])
+    counter = plan.counters + (1 if job.projection.activation is None else 2)
+    total = gl.load(plan.counters) * column_tiles
+    step, work = 0, gl.program_id(0)
+    place = locate(plan, gl.maximum(gl.minimum(work, total - 1), 0), column_tiles, TOKENS)
+    while work < total:
+        if steps > 1:
+            _load_tile(ring, step, job, maps, place)
+            # Claiming at the last moment starts tiles that share operands together, for L2.
+            work = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
+            place = locate(plan, gl.minimum(work, total - 1), column_tiles, TOKENS)
+        else:
+            # One stage cannot hide the latency of a claim.
+            work += gl.num_programs(0)
+            following = locate(plan, gl.minimum(work, total - 1), column_tiles, TOKENS)
+            _load_tile(ring, step, job, maps, place)
+            place = following
+        step += steps
+    # A tile of no rows stops the consumers.
+    full = ring.full.index(announce(ring, step, (0, 0, 0, 0)))
+    mbarrier.arrive(full)
+    if job.copies:
+        async_copy.mbarrier_arrive(full, increment_count=False)
+
+
+@gluon.jit
+def _accumulate(ring: Ring, step: gl.tensor, steps: gl.constexpr, who: gl.constexpr) -> gl.tuple:
+    stages: gl.constexpr = ring.full.shape[0]
+    depth: gl.constexpr = ring.x.shape[2]
+    total = gl.zeros([64, 256], gl.float32, _mma_layout(256, ring.x.dtype))
+    for k in range(steps):
+        stage = await_full(ring, step + k)
+        x = view(ring.x, [2 * stages, 64, depth], 2).index(2 * stage + who)
+        weights = view(ring.weights, [stages, 256, depth], 2).index(stage).permute((1, 0))
+        total = hopper.warpgroup_mma_wait(
+            1, [hopper.warpgroup_mma(x, weights, total, is_async=True)]
+        )
+        release(ring, step + k + stages - 1, k > 0)
+    total = hopper.warpgroup_mma_wait(0, [total])
+    release(ring, step + steps - 1, True)
+    left, right = gl.split(total.reshape(64, 2, 128).permute(0, 2, 1))
+    half: gl.constexpr = _mma_layout(128, ring.x.dtype)
+    return gl.convert_layout(left, half, True), gl.convert_layout(right, half, True)
+
+
+@gluon.jit
+def _promote(total: gl.tensor, partial: gl.tensor, scale: gl.tensor) -> gl.tensor:
+    # Impure, or LLVM sinks these below the next WGMMA, which then needs 64 more registers.
+    return gl.inline_asm_elementwise(
+        "fma.rn.f32 $0, $1, $2, $3;",
+        "=f,f,f,f",
+        [partial, scale[:, None], total],
+        gl.float32,
+        False,
+        1,
+    )
+
+
+@gluon.jit
+def _accumulate_stepwise(
+    ring: Ring, step: gl.tensor, job: _Job, steps: gl.constexpr, who: gl.constexpr
+) -> gl.tuple:
+    """The halves take turns in one partial accumulator: 128 + 64 registers a thread."""
+    stages: gl.constexpr = ring.full.shape[0]
+    mma: gl.constexpr = _mma_layout(128, ring.x.dtype)
+    per_row: gl.constexpr = gl.SliceLayout(1, mma)
+    flat: gl.constexpr = ring.x_scales.layout
+    x_scales = reinterpret(ring.x_scales, [2 * stages, 64], flat)
+    left = gl.zeros([64, 128], gl.float32, mma)
+    right, partial = left, left
+    for k in range(steps):
+        stage = await_full(ring, step + k)
+        x = view(ring.x, [2 * stages, 64, 128], 2).index(2 * stage + who)
+        weights = ring.weights.index(2 * stage).permute((1, 0))
+        pending = hopper.warpgroup_mma(x, weights, partial, use_acc=False, is_async=True)
+        left_scale = gl.full([64], 1.0, gl.float32, per_row)
+        if job.source.layout.group_columns:
+            left_scale = x_scales.index(2 * stage + who).load(per_row)
+        right_scale = left_scale
+        if job.projection.weights.layout.group_columns:
+            left_scale *= ring.weight_scales.index(2 * stage).load(per_row)
+            right_scale *= ring.weight_scales.index(2 * stage + 1).load(per_row)
+        partial = hopper.warpgroup_mma_wait(0, [pending])
+        left = _promote(left, partial, left_scale)
+        weights = ring.weights.index(2 * stage + 1).permute((1, 0))
+        pending = hopper.warpgroup_mma(x, weights, partial, use_acc=False, is_async=True)
+        partial = hopper.warpgroup_mma_wait(0, [pending])
+        release(ring, step + k, True)
+        right = _promote(right, partial, right_scale)
+    return left, right
+
+
+@gluon.jit
+def _finish(
+    values: gl.tensor, matrix: Matrix, expert: gl.tensor, first: gl.tensor, factor: gl.tensor
+) -> gl.tensor:
+    """The scales that no stage applied, and the bias."""
+    channel = first + gl.arange(0, 128, gl.SliceLayout(0, values.type.layout))[None, :]
+    live = channel < matrix.layout.rows
+    if not matrix.layout.group_columns:
+        factor *= scale_after(matrix, expert, channel, live, 0)
+    return add_bias(values * factor, matrix, expert, channel, live)
+
+
+@gluon.jit
+def _store(
+    out: Matrix,
+    out_map: tma.tensor_descriptor,
+    staging: gl.shared_memory_descriptor,
+    turn: gl.constexpr,
+    values: gl.tensor,
+    row: gl.tensor,
+    rows: gl.tensor,
+    column: gl.tensor,
+) -> None:
+    if out.layout.group_columns:
+        largest = largest_magnitude(values)
+        scale = gl.where(largest < SMALLEST_MAXIMUM, SMALLEST_MAXIMUM, largest) / LARGEST_E4M3
+        values *= (1.0 / scale)[:, None]
+        lane = gl.arange(0, 64, scale.type.layout)
+        target = out.scale + (row + lane) * out.layout.scale_strides[1] + column // 128
+        gl.store(target, scale, (lane < rows) & (column < out.layout.columns))
+    elif out.scale is not None:
+        values *= 1.0 / gl.load(out.scale)
+        values = gl.fma(values, gl.full_like(values, 0.0), values)  # infinity must not saturate
+    buffer = staging.index(turn % staging.shape[0])
+    values = values.to(buffer.dtype)
+    tma.store_wait(staging.shape[0] - 1)
+    barrier()
+    buffer.store(values)
+    hopper.fence_async_shared()
+    barrier()
+    tma_store(out_map, [row + rows - 64, 64 - rows, column], view(buffer, [1, 64, 128], 3))
+
+
+@gluon.jit
+def _consume(
+    ring: Ring,
+    job: _Job,
+    out_map: tma.tensor_descriptor,
+    staging: gl.shared_memory_descriptor,
+    who: gl.constexpr,
+) -> None:
+    steps: gl.constexpr = triton.cdiv(job.source.layout.columns, ring.x.shape[2])
+    lane = gl.arange(0, 64, gl.SliceLayout(1, _mma_layout(128, ring.x.dtype)))[:, None]
+    step = 0
+    place = receive(ring, step)
+    while place[3] > 0:
+        column, row, rows = place[1], place[2] + 64 * who, gl.minimum(place[3] - 64 * who, 64)
+        if rows <= 0:
+            # An idle consumer still follows the ring: a parity wait cannot skip laps.
+            for k in range(steps):
+                await_full(ring, step + k)
+                release(ring, step + k, True)
+        else:
+            factor = input_weight(job.projection, job.plan, row + lane, lane < rows)
+            if job.source.scale is not None and not job.source.layout.group_columns:
+                token = source_rows(job.projection, job.plan, row + lane, lane < rows)
+                factor *= scale_after(job.source, 0, token, lane < rows, 0)
+            if job.stepwise:
+                left, right = _accumulate_stepwise(ring, step, job, steps, who)
+            else:
+                left, right = _accumulate(ring, step, steps, who)
+            first, second = (
+                _first_row(job.projection, column, 0),
+                _first_row(job.projection, column, 1),
+            )
+            left = _finish(left, job.projection.gate, place[0], first, factor)
+            right = _finish(right, job.projection.weights, place[0], second, factor)
+            if job.projection.gated:
+                hidden = gated(left, right, job.projection.activation)
+                _store(job.out, out_map, staging, 0, hidden, row, rows, first)
+            else:
+                for half in gl.static_range(2):
+                    values = (left, right)[half]
+                    if job.projection.activation is not None:
+                        values = curve(values, job.projection.activation)
+                    _store(job.out, out_map, staging, half, values, row, rows, first + half * 128)
+        step += steps
+        place = receive(ring, step)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _wide_gemm(
+    job: _Job,
+    left_map: tma.tensor_descriptor,
+    right_map: tma.tensor_descriptor,
+    source_map: tma.tensor_descriptor | None,
+    out_map: tma.tensor_descriptor,
+    column_tiles: gl.constexpr,
+    stages: gl.constexpr,
+) -> None:
+    ring = open_ring(left_map.dtype, stages, 129 if job.copies else 1)
+    # A shallow ring leaves room to stage a tile's second half while its first is stored.
+    shape: gl.constexpr = [2 if stages < 4 and not job.projection.gated else 1, 64, 128]
+    first = gl.allocate_shared_memory(out_map.dtype, shape, swizzled(out_map.dtype))
+    second = gl.allocate_shared_memory(out_map.dtype, shape, swizzled(out_map.dtype))
+    await_previous()
+    # The three warpgroups launch with 168 registers a thread and trade them to 232, 232 and 40.
+    gl.warp_specialize(
+        [
+            (_consume, (ring, job, out_map, first, gl.constexpr(0))),
+            (_consume, (ring, job, out_map, second, gl.constexpr(1))),
+            (_produce, (ring, job, (left_map, right_map, source_map), column_tiles)),
+        ],
+        [4, 4],
+        [232, 40],
+    )
+
+
+def _map(
+    tensor: torch.Tensor, shape: Any, strides: Any, rows: int, columns: int
+) -> TensorDescriptor:
+    layout = gl.NVMMASharedLayout(128, 8 * tensor.element_size(), 3)
+    return TensorDescriptor(tensor, list(shape), list(strides), [1, rows, columns], layout)
+
+
+def _ragged(matrix: torch.Tensor, rows: int, columns: int) -> TensorDescriptor:
+    """Row i + j is addressed as [i, j], so starting at j = rows - n makes TMA clip to n rows."""
+    height, width = matrix.shape
+    return _map(matrix, (height, rows, width), (width, width, 1), rows, columns)
+
+
+def wide_gemm(
+    source: Matrix, projection: Projection, plan: Plan, out: Matrix, tile: Tile, processors: int
+) -> None:
+    """Of `tile`, only `stages` is free. An FP8 `out` has a static scale, or one for 128 columns."""
+    depth = 128 // source.data.element_size()
+    halves = (projection.gate, projection.weights)
+    stepwise = any(matrix.layout.value.group_columns for matrix in (source, projection.weights))
+    copies = stepwise or projection.activation is not None
+    _wide_gemm[(processors,)](
+        _Job(source, projection, plan, out, tl.constexpr(stepwise), tl.constexpr(copies)),
+        *(_map(half.data, half.data.shape, half.data.stride(), 128, depth) for half in halves),
+        _ragged(source.data, TOKENS.value, depth) if projection.activation is None else None,
+        _ragged(out.data, 64, 128),
+        triton.cdiv(out.data.shape[1], 128 if projection.gated else 256),
+        tile.stages,
+        num_warps=4,
+        maxnreg=168,
+        launch_pdl=True,
+    )

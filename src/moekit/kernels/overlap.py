@@ -1,0 +1,33 @@
+"""Programmatic dependent launch: from Hopper on, a kernel starts while the one before it drains.
+
+Every program waits for the previous kernel and only then lets the next one start; the other order
+was up to 30% slower at small sizes. So before its wait a program may read what was written two or
+more kernels ago, past L1 (".cg"), which could be stale. It writes nothing until it has waited.
+"""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
+
+
+@triton.jit
+def await_previous() -> None:
+    if cuda_capability_geq(9, 0):
+        tl.inline_asm_elementwise(
+            "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0",
+            "=r",
+            [],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+
+
+@functools.cache
+def overlaps(device: torch.device) -> bool:
+    """A launch's `launch_pdl`."""
+    on_gpu = device.type != "cpu" and torch.cuda.is_available()
+    return on_gpu and torch.cuda.get_device_capability(device.index)[0] >= 9

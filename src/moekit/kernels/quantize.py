@@ -1,0 +1,137 @@
+"""`moekit.quantize_rows` as one kernel, with the same codes and scales."""
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
+
+from moekit.formats import codec
+from moekit.formats.elements import E2M1_MAX, E4M3, E4M3_MAX
+from moekit.formats.format import Format
+from moekit.formats.groups import divide
+from moekit.formats.int8 import INT8_MAX
+from moekit.formats.tensors import QuantizedRows, has_tensor_scale
+from moekit.kernels.decoders import decode_e4m3, decode_ue8m0
+from moekit.kernels.overlap import await_previous, overlaps
+
+SMALLEST_MAXIMUM = tl.constexpr(codec.SMALLEST_MAXIMUM)
+LARGEST_E4M3 = tl.constexpr(E4M3_MAX)
+_LARGEST_E2M1 = tl.constexpr(E2M1_MAX)
+_LARGEST_INT8 = tl.constexpr(INT8_MAX)
+_VALUES = 4096  # a program
+
+
+@triton.jit
+def largest_magnitude(values: tl.tensor) -> tl.tensor:
+    """Of each row. As integers, NaNs are the largest of all, so they are not lost."""
+    return tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def encode_e4m3(values: tl.tensor) -> tl.tensor:
+    """Bytes. Finite values saturate, and infinities become NaN."""
+    values = tl.fma(values, 0.0, values)
+    if cuda_capability_geq(8, 9):
+        codes = values.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    else:
+        size = tl.minimum(tl.abs(values), LARGEST_E4M3)
+        bits = size.to(tl.int32, bitcast=True)
+        normal = (bits + 0x7FFFF + (bits >> 20 & 1) >> 20) - (120 << 3)
+        subnormal = (size + 16384.0).to(tl.int32, bitcast=True) & 15  # whose last bit is 2^-9
+        codes = tl.where(size < 0.015625, subnormal, normal)
+        codes |= values.to(tl.int32, bitcast=True) >> 24 & 0x80
+        codes = tl.where(values != values, 0x7F, codes).to(tl.uint8)
+    return codes
+
+
+@triton.jit
+def _encode_e2m1(values: tl.tensor) -> tl.tensor:
+    size = tl.abs(values)
+    codes = values.to(tl.int32, bitcast=True) >> 28 & 8
+    codes = codes + (size > 0.25) + (size >= 0.75) + (size > 1.25) + (size >= 1.75)
+    codes = codes + (size > 2.5) + (size >= 3.5) + (size > 5.0)
+    even, odd = codes.reshape(values.shape[0], values.shape[1] // 2, 2).split()
+    return (even | odd << 4).to(tl.uint8)
+
+
+@triton.jit
+def _encode_int8(values: tl.tensor) -> tl.tensor:
+    # The sum has no bits left for a fraction, so it rounds to even.
+    bits = (tl.where(values != values, 0.0, values) + 12582912.0).to(tl.int32, bitcast=True)
+    return bits.to(tl.uint8)
+
+
+@triton.jit(do_not_specialize=["groups"], do_not_specialize_on_alignment=["static"])
+def _quantize(
+    x: tl.tensor,
+    static: tl.tensor | None,
+    data: tl.tensor,
+    scales: tl.tensor,
+    groups: tl.tensor,
+    format: tl.constexpr,
+    width: tl.constexpr,
+    size: tl.constexpr,
+    count: tl.constexpr,
+) -> None:
+    """A program takes `count` groups of `size` columns."""
+    per_row: tl.constexpr = triton.cdiv(width, size)
+    group = tl.program_id(0) * count + tl.arange(0, count)
+    live = group < groups
+    row, first = (group // per_row).to(tl.int64)[:, None], (group % per_row * size)[:, None]
+    column = first + tl.arange(0, size)[None, :]
+    await_previous()
+    values = tl.load(x + row * width + column, live[:, None] & (column < width), 0.0).to(tl.float32)
+    largest = largest_magnitude(values)
+
+    if format.element == "e2m1":
+        overall = tl.load(static)
+        stored = encode_e4m3(tl.div_rn(largest, _LARGEST_E2M1 * overall))
+        tl.store(scales + group, stored, live)
+        step = (decode_e4m3(stored) * overall)[:, None]
+        codes = _encode_e2m1(tl.where(step > 0, tl.div_rn(values, step), 0.0))
+        column = first // 2 + tl.arange(0, size // 2)[None, :]
+    else:
+        if static is not None:
+            scale = tl.load(static)
+        else:
+            largest = tl.where(largest < SMALLEST_MAXIMUM, SMALLEST_MAXIMUM, largest)
+            scale = tl.div_rn(largest, _LARGEST_INT8 if format.element == "int8" else LARGEST_E4M3)
+            stored = scale
+            if format.scale_type == "ue8m0":
+                bits = scale.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+                stored = tl.minimum((bits >> 23) + (bits & 0x7FFFFF != 0), 255)
+                scale = decode_ue8m0(stored)
+            tl.store(scales + group, stored, live)
+            scale = scale[:, None]
+        values = tl.div_rn(values, scale)
+        codes = _encode_int8(values) if format.element == "int8" else encode_e4m3(values)
+    length: tl.constexpr = (width + 1) // 2 if format.element == "e2m1" else width
+    tl.store(data + row * length + column, codes, live[:, None] & (column < length))
+
+
+def quantize_rows(
+    x: torch.Tensor, format: Format, static: torch.Tensor | None, dtype: torch.dtype
+) -> QuantizedRows:
+    """`x` is contiguous, `static` is an fp32 scalar, and `dtype` is the experts' output's."""
+    rows, width = x.shape
+    nibbles = format.element == "e2m1"
+    if static is None and has_tensor_scale(format):
+        largest = codec.finite_max(x.float())
+        static = divide(largest, E4M3_MAX * E2M1_MAX if nibbles else E4M3_MAX).reshape(())
+    size = format.group[1] or (128 if static is not None else triton.next_power_of_2(width))
+    per_row = triton.cdiv(width, size)
+    data = x.new_empty(rows, (width + 1) // 2 if nibbles else width, dtype=torch.uint8)
+    if static is not None and not nibbles:
+        scales = static.view(1, 1)
+    else:
+        stored = torch.float32 if format.scale_type == "float" else torch.uint8
+        scales = x.new_empty(rows, per_row, dtype=stored)
+    count = max(1, _VALUES // size)
+    _quantize[(triton.cdiv(rows * per_row, count),)](
+        *(x, static, data, scales, rows * per_row, format, width, size, count),
+        num_warps=min(16, 4 * triton.cdiv(size, _VALUES)),
+        launch_pdl=overlaps(x.device),
+    )
+    data = data.view({"e4m3": E4M3, "int8": torch.int8}.get(format.element, torch.uint8))
+    overall = static if nibbles else None
+    return QuantizedRows(format, data, scales, dtype=dtype, global_scale=overall, columns=width)

@@ -1,0 +1,1 @@
+"""Timing and tuning layers with random weights."""

@@ -1,0 +1,32 @@
+"""Whether a timed layer's output is right."""
+
+import dataclasses
+
+import torch
+
+from moekit.backends.reference import ReferenceBackend
+from moekit.formats.format import Format
+from moekit.layer import MoE
+from moekit.measuring.workloads import Batch
+from moekit.options import Options
+from moekit.routing import route
+
+# Relative L2 error against fp32 on the same weights, by how activations are rounded.
+_BOUNDS = {None: 1e-2, "e4m3": 6e-2, "int8": 6e-2, "e2m1": 3e-1}
+
+
+def exact_output(layer: MoE, batch: Batch) -> torch.Tensor:
+    """The reference's fp32 output, with no rounding of activations."""
+    x, logits = batch
+    experts = layer.experts._describe()
+    unrounded = dataclasses.replace(experts, options=Options())
+    return ReferenceBackend(unrounded).run(x.float(), route(layer.router._scores(logits, None)))
+
+
+def relative_error(found: torch.Tensor, exact: torch.Tensor) -> float:
+    """Infinite if `found` is not finite."""
+    return float(((found.float() - exact).norm() / exact.norm()).nan_to_num(torch.inf))
+
+
+def error_bound(rounding: Format | None) -> float:
+    return _BOUNDS[None if rounding is None else rounding.element]

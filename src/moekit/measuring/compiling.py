@@ -1,0 +1,64 @@
+"""Filling Triton's cache from several processes, since one compiles a kernel at a time."""
+
+import contextlib
+import functools
+import multiprocessing
+import os
+import signal
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import torch
+
+from moekit.backends.triton.backend import TritonBackend
+from moekit.layer import MoE
+from moekit.measuring.workloads import Workload, random_layer
+from moekit.tuning.records import Config
+
+_META = torch.device("meta")
+_MOST_WORKERS = 16
+
+
+@contextlib.contextmanager
+def compilers() -> Iterator[ProcessPoolExecutor]:
+    """A pool for `compile_config`."""
+    workers = max(1, min(_MOST_WORKERS, len(os.sched_getaffinity(0))))
+    context = multiprocessing.get_context("spawn")
+    pool = ProcessPoolExecutor(workers, context, _start_worker, (torch.cuda.current_device(),))
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker(device: int) -> None:
+    from triton.runtime.jit import JITFunction
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops the pool
+    os.nice(5)
+    torch.cuda.set_device(device)
+    run = JITFunction.run
+
+    def compile_only(function: Any, *arguments: Any, warmup: bool, **options: Any) -> Any:
+        # Reading `run` builds the launcher too, and raises if the kernel does not fit the card.
+        return run(function, *arguments, warmup=True, **options).run
+
+    JITFunction.run = compile_only
+
+
+@functools.cache
+def _weightless_layer(workload: Workload) -> MoE:
+    return random_layer(workload, _META)
+
+
+def compile_config(workload: Workload, tokens: int, config: Config | None) -> None:
+    """Without `config`, whichever the layer would choose."""
+    layer, shape = _weightless_layer(workload), workload.shape
+    backend = TritonBackend(layer.experts._describe())
+    x = torch.empty(tokens, shape.hidden, dtype=workload.dtype, device=_META)
+    scores = layer.router._scores(torch.empty(tokens, shape.experts, device=_META), None)
+    config = config or backend.schedule(shape.top_k, workload.dtype).config(tokens)
+    # The process that runs the config meets the same error, and deals with it.
+    with contextlib.suppress(Exception):
+        backend.launches(shape.top_k).run(x, scores, config, summed=True)

@@ -1,0 +1,134 @@
+"""Tuned files: finding the one that suits a layer, reading it and writing it."""
+
+import dataclasses
+import json
+import os
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from moekit.errors import MoEError
+from moekit.kernels.tile import Tile
+from moekit.tuning import servers
+from moekit.tuning.limits import find_fault
+from moekit.tuning.records import Card, Config, Problem
+
+VERSION = 1
+SHIPPED = Path(__file__).parent / "tuned"
+_NAME = re.compile(r".*,sm=(\d+),device=(.+),triton=([\d.]+)\.json")
+_warned: set[Path] = set()
+
+
+class Tuned(NamedTuple):
+    source: str
+    entries: dict[int, Config]  # by token count
+
+
+UNTUNED = Tuned("the defaults", {})
+
+
+def user_folder() -> Path | None:
+    folder = os.environ.get("MOEKIT_CONFIG_DIR")
+    return Path(folder).expanduser() if folder else None
+
+
+def triton_version() -> str:
+    for name in ("triton", "pytorch-triton"):
+        try:
+            return ".".join(metadata.version(name).split(".")[:2])
+        except metadata.PackageNotFoundError:
+            continue
+    return "0.0"
+
+
+def file_name(problem: Problem, card: Card) -> str:
+    target = f"sm={card.architecture},device={_device(card)},triton={triton_version()}"
+    return f"{_stem(problem)},{target}.json"
+
+
+def find(problem: Problem, card: Card) -> Tuned:
+    """The best file that is sound. One that is not gets a warning, once."""
+    for path, read in _candidates(problem, card):
+        try:
+            return Tuned(str(path), _checked(read(path), problem, card))
+        except (OSError, ValueError) as error:
+            warn_once(path, str(error))
+    return UNTUNED
+
+
+def warn_once(path: Path, reason: str) -> None:
+    if path not in _warned:
+        _warned.add(path)
+        warnings.warn(f"ignoring the tuned file {path}: {reason}", stacklevel=2)
+
+
+def read(path: Path) -> dict[int, Config]:
+    content = servers.read_object(path)
+    if content.get("version") != VERSION:
+        raise MoEError(f"its version is {content.get('version')!r}; this moekit reads {VERSION}")
+    try:
+        return {int(tokens): _config(**entry) for tokens, entry in content["entries"].items()}
+    except (AttributeError, KeyError, TypeError) as error:
+        raise MoEError(f"its entries are not configs by token count ({error!r})") from None
+
+
+def write(path: Path, entries: dict[int, Config]) -> None:
+    """Whole or not at all, an entry a line."""
+    lines = (
+        f'    "{tokens}": {json.dumps(dataclasses.asdict(entries[tokens]))}'
+        for tokens in sorted(entries)
+    )
+    body = ",\n".join(lines)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{os.getpid()}.partial")
+    try:
+        partial.write_text(f'{{\n  "version": {VERSION},\n  "entries": {{\n{body}\n  }}\n}}\n')
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _config(kernel: str, tokens: int, up: dict[str, Any], down: dict[str, Any]) -> Config:
+    return Config(str(kernel), tokens, Tile(**up), Tile(**down))
+
+
+def _checked(entries: dict[int, Config], problem: Problem, card: Card) -> dict[int, Config]:
+    if not entries or min(entries) < 1:
+        raise MoEError(f"its token counts are {sorted(entries)}; expected some, all positive")
+    for tokens, config in entries.items():
+        if fault := find_fault(config, problem, card):
+            raise MoEError(f"at {tokens} tokens, {fault}")
+    return entries
+
+
+def _stem(problem: Problem) -> str:
+    sizes = f"E={problem.experts},k={problem.top_k},H={problem.hidden},I={problem.intermediate}"
+    return f"{sizes},{'gated' if problem.gated else 'ungated'},format={problem.format}"
+
+
+def _device(card: Card) -> str:
+    return re.sub(r"[^\w-]", "_", card.name)
+
+
+def _candidates(
+    problem: Problem, card: Card
+) -> Iterator[tuple[Path, Callable[[Path], dict[int, Config]]]]:
+    """The user's before ours; this card before its architecture; this Triton, then the newest."""
+    user, current = user_folder(), triton_version()
+    if user is not None and not user.is_dir():
+        warn_once(user, "MOEKIT_CONFIG_DIR names it, but it is not a folder")
+    for folder in (user, SHIPPED):
+        if folder is None:
+            continue
+        ranked = []
+        for path in folder.glob(f"{_stem(problem)},sm={card.architecture},*.json"):
+            if match := _NAME.fullmatch(path.name):
+                version = [int(part) for part in re.findall(r"\d+", match[3])]
+                ranked.append(((match[2] == _device(card), match[3] == current, version), path))
+        yield from ((path, read) for _, path in sorted(ranked, reverse=True))
+        if folder is user:
+            for path in servers.find(folder, problem, card, current):
+                yield path, lambda path: servers.read(path, problem)

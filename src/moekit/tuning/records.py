@@ -1,0 +1,56 @@
+"""What tiles are chosen for, and what is chosen."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+from moekit.kernels.tile import Tile
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    architecture: int  # 90 for sm_90
+    processors: int
+    shared_bytes: int  # that one program may use
+
+
+@functools.cache
+def card_of(device: torch.device) -> Card:
+    """Weights that are not loaded yet count as being on the current card."""
+    if device.type == "meta" and torch.cuda.is_available():
+        device = torch.device("cuda")
+    if device.type != "cuda" or not torch.cuda.is_available():
+        return Card("no GPU", 0, 1, 99 << 10)
+    found = torch.cuda.get_device_properties(device)
+    architecture = 10 * found.major + found.minor
+    return Card(
+        found.name, architecture, found.multi_processor_count, found.shared_memory_per_block_optin
+    )
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One layer's experts and the kind of call, as far as they bear on speed."""
+
+    experts: int  # on this card
+    top_k: int
+    hidden: int
+    intermediate: int
+    gated: bool
+    format: str  # of the weights, and of the activations where that is not "auto"
+    weight_bits: int
+    value_bits: int  # of the layer's dtype
+    kernels: tuple[str, ...]  # that can run it
+
+
+@dataclass(frozen=True)
+class Config:
+    kernel: str  # "portable", or on Hopper "token", "packed" or "wide"
+    tokens: int  # of a tile
+    up: Tile
+    down: Tile
+
+    def __str__(self) -> str:
+        return f"{self.kernel}, {self.tokens} tokens a tile, up {self.up}, down {self.down}"

@@ -1,0 +1,55 @@
+"""Mends what Triton's interpreter gets wrong, so that the real kernels run in it unchanged."""
+
+import numpy
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+# The types that NumPy lacks: PyTorch's own, and the integers that the interpreter keeps them in.
+_NARROW = {"bf16": (torch.bfloat16, numpy.uint16), "fp8e4nv": (torch.float8_e4m3fn, numpy.uint8)}
+
+
+def _widened(handle):
+    if handle.dtype.name not in _NARROW:
+        return handle
+    values = torch.from_numpy(numpy.array(handle.data)).view(_NARROW[handle.dtype.name][0])
+    return TensorHandle(values.float().numpy(), tl.float32)
+
+
+def mend():
+    cast, dot, convert = (
+        InterpreterBuilder.cast_impl,
+        InterpreterBuilder.create_dot,
+        interpreter._implicit_cvt,
+    )
+
+    def cast_exactly(builder, source, kind, rounding=None):
+        source = _widened(source)
+        if kind.scalar.name not in _NARROW:
+            return cast(builder, source, kind)
+        dtype, storage = _NARROW[kind.scalar.name]
+        values = torch.from_numpy(numpy.array(source.data, dtype=numpy.float32))
+        if dtype == torch.float8_e4m3fn:
+            values = values.clamp(-448, 448)  # the instruction saturates
+        return TensorHandle(
+            values.to(dtype).view(getattr(torch, storage.__name__)).numpy(), kind.scalar
+        )
+
+    InterpreterBuilder.cast_impl = InterpreterBuilder.create_fp_to_fp = cast_exactly
+    InterpreterBuilder.create_dot = lambda builder, a, b, *rest: dot(
+        builder, _widened(a), _widened(b), *rest
+    )
+    # The compiler reads the fields of a constexpr inside a record; the interpreter does not.
+    interpreter._implicit_cvt = lambda value: (
+        value.value if isinstance(value, tl.constexpr) else convert(value)
+    )
+
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def with_loop_bounds(tensor, scope):
+        # NumPy 2.4 no longer turns an array of one value into an int.
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = with_loop_bounds

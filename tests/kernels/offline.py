@@ -1,0 +1,75 @@
+"""Compiling real launches with no GPU, and reading their machine code."""
+
+import contextlib
+import re
+import subprocess
+import tempfile
+from types import SimpleNamespace
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from moekit.tuning.records import Card
+
+SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
+
+
+@contextlib.contextmanager
+def compiling_for(architecture):
+    """Launches compile instead of running. Gives the list of kernels so far."""
+    driver = SimpleNamespace(
+        get_current_device=lambda: architecture,  # Triton's caches are by device
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+    )
+    card = Card("offline", architecture, 132, SHARED_BYTES[architecture])
+    kernels, run = [], JITFunction.run
+
+    def compile_only(function, *arguments, warmup, **options):
+        kernels.append(run(function, *arguments, warmup=True, **options))
+
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", driver),
+        mock.patch.object(JITFunction, "run", compile_only),
+        mock.patch("moekit.backends.triton.backend.card_of", lambda device: card),
+    ):
+        yield kernels
+
+
+def disassemble(kernel):
+    """(address, instruction) pairs, without predicates."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        tool = triton.knobs.nvidia.cuobjdump.path
+        sass = subprocess.check_output([tool, "-sass", cubin.name], text=True)
+    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(.*?);", sass)
+    return [(int(address, 16), text) for address, text in lines]
+
+
+def count_spills(code):
+    return sum(text.startswith(("STL", "LDL")) for _, text in code)
+
+
+def count_operand_hazards(code):
+    """Writes, in loops, to the left operand's registers of a WGMMA that may still be pending."""
+    hazards = 0
+    for end, branch in code:
+        if not (target := re.match(r"BRA.*0x([0-9a-f]+)", branch)):
+            continue
+        body = [text for address, text in code if int(target[1], 16) <= address <= end]
+        committed, current = [], set()
+        for text in body * 2:
+            if mma := re.match(r"[HQI]GMMA\S+ R\d+, R(\d+)", text):
+                current |= set(range(int(mma[1]), int(mma[1]) + 4))
+                if "gsb0" in text:
+                    committed, current = [*committed, current], set()
+            elif wait := re.match(r"WARPGROUP.DEPBAR.LE gsb0, 0x(\w+)", text):
+                committed = committed[max(0, len(committed) - int(wait[1], 16)) :]
+            elif write := re.match(r"(\S+) R(\d+),", text):
+                width = 4 if ".128" in write[1] else 2 if re.search(r"\.64|WIDE", write[1]) else 1
+                written = range(int(write[2]), int(write[2]) + width)
+                hazards += not current.union(*committed).isdisjoint(written)
+    return hazards

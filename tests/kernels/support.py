@@ -1,0 +1,40 @@
+"""Running the Triton backend with a chosen config, against the reference."""
+
+import torch
+
+from moekit.backends.triton.backend import TritonBackend
+from moekit.formats.tensors import QuantizedRows
+from moekit.kernels.tile import Tile
+from moekit.tuning.limits import find_fault
+from moekit.tuning.records import Config
+from tests.support import build, relative_error
+
+
+def config(kernel, tokens, up, down=None):
+    return Config(kernel, tokens, Tile(*up), Tile(*(down or up)))
+
+
+def run_with(chosen, experts, x, choice):
+    """`choice` is a Routing or Scores."""
+    backend = TritonBackend(experts._describe())
+    top_k = choice.rule.top_k if hasattr(choice, "rule") else choice.ids.shape[1]
+    problem = backend.schedule(
+        top_k, x.dtype, x.format if isinstance(x, QuantizedRows) else None
+    ).problem
+    assert chosen.kernel in problem.kernels
+    assert find_fault(chosen, problem, backend.card) is None
+    return backend.launches(top_k).run(x, choice, chosen, summed=True)
+
+
+def error_of(weights, x, routing, chosen=None, **arguments):
+    experts = build("triton", weights, **arguments)
+    found = run_with(chosen, experts, x, routing) if chosen else experts(x, routing)
+    return relative_error(found, build("reference", weights, **arguments)(x, routing))
+
+
+def tokens_of(count, hidden, device, dtype=torch.bfloat16):
+    """Rows and runs of columns differ in size, so that a wrong scale index shows."""
+    sizes = 2 ** (2 * torch.rand(count, -(-hidden // 16)) - 1).repeat_interleave(16, 1)[:, :hidden]
+    return (torch.randn(count, hidden) * sizes * 2 ** torch.randn(count, 1).clamp(-1, 1)).to(
+        device, dtype
+    )

@@ -1,0 +1,95 @@
+"""Every kernel builds for the cards that it claims, with no GPU at hand."""
+
+import pytest
+import torch
+
+from moekit import Activation, Format, Router
+from moekit.backends.triton.backend import TritonBackend
+from moekit.backends.triton.support import UNBUILDABLE
+from moekit.tuning.defaults import portable_config, tile_width
+from tests.kernels import offline
+from tests.kernels.support import config
+from tests.support import build, random_weights
+
+ZEROS = Format("int4", group=32, zero_points=True)
+GROUPED = {"scoring": "sigmoid", "groups": (4, 2), "selection_bias": torch.zeros(8)}
+# Between them, these reach every branch of the portable kernel and the quantizer.
+PORTABLE = {
+    "bf16": {"tokens": 3000, "bias": True, "activation": "situ"},
+    "fp32": {"dtype": torch.float32, "gated": False, "activation": "gelu", "router": GROUPED},
+    "fp8 weights": {"format": "fp8-block", "weight_on_input": True},
+    "fp8 both": {"format": "fp8-block", "tokens": 300, "input_format": "fp8-group128"},
+    "mx in fp16": {"format": "mxfp4", "dtype": torch.float16, "input_format": "mxfp8"},
+    "nvfp4": {"format": "nvfp4", "input_format": "nvfp4", "activation": "swiglu-oai"},
+    "int8": {"format": "int8", "input_format": "int8-token", "activation": "gelu-tanh"},
+    "int4": {"format": ZEROS, "tokens": 300, "activation": Activation("silu", limit=3.0)},
+}
+TOKEN = config("token", 1, (16, 2, 1, 2))
+NARROW = config("packed", 8, (128, 256, 2, 4), (64, 128, 4, 4))
+BROAD = config("packed", 128, (128, 64, 5, 4), (256, 128, 3, 8))
+WIDE = config("wide", 128, (256, 128, 4, 4), (256, 128, 3, 4))
+STATIC = {"input_format": "fp8-tensor", "input_scale": 0.1, "down_input_scale": 0.1}
+UNGATED = {"gated": False, "activation": "relu2", "weight_on_input": True}
+HOPPER = {
+    "token fp16": (TOKEN, {"dtype": torch.float16, "bias": True, "tokens": 1}),
+    "token fp8": (TOKEN, {"format": "fp8-block", "tokens": 1, "router": GROUPED}),
+    "token mxfp4": (TOKEN, {"format": "mxfp4", **UNGATED}),
+    "token nvfp4": (TOKEN, {"format": "nvfp4"}),
+    "token int4": (TOKEN, {"format": ZEROS}),
+    "packed mxfp8": (NARROW, {"format": "mxfp8", "bias": True}),
+    "packed fp8": (NARROW, {"format": "fp8-channel", **UNGATED}),
+    "packed int4": (NARROW, {"format": ZEROS, "dtype": torch.float16}),
+    "packed nvfp4": (BROAD, {"format": "nvfp4", **UNGATED}),
+    "packed mxfp4": (BROAD, {"format": "mxfp4"}),
+    "wide bf16": (WIDE, {"bias": True, "activation": "swiglu-oai"}),
+    "wide fp16": (WIDE, {"dtype": torch.float16, **UNGATED}),
+    "wide block": (WIDE, {"format": "fp8-block"}),
+    "wide channel": (WIDE, {"format": "fp8-channel", **UNGATED}),
+    "wide static": (WIDE, {"format": "fp8-tensor", **STATIC}),
+}
+
+
+def kernels_of(architecture, chosen, *, tokens=9, router=None, **arguments):
+    parts = {
+        name: arguments.pop(name)
+        for name in ("format", "dtype", "gated", "bias")
+        if name in arguments
+    }
+    experts = build(
+        "triton", random_weights(8, 704, 320, **parts), **{"input_format": "auto"} | arguments
+    )
+    x = torch.zeros(tokens, 704, dtype=parts.get("dtype", torch.bfloat16))
+    scores = Router(8, 2, **router or {})._scores(torch.zeros(tokens, 8), None)
+    with offline.compiling_for(architecture) as kernels:
+        backend = TritonBackend(experts._describe())
+        launches, problem = backend.launches(2), backend.schedule(2, x.dtype).problem
+        assert not UNBUILDABLE
+        chosen = chosen or portable_config(problem, backend.card, tile_width(tokens / 4))
+        assert chosen.kernel in problem.kernels
+        launches.run(x, scores, chosen, summed=True)
+    assert any("gemm" in kernel.name or "token" in kernel.name for kernel in kernels)
+    for kernel in kernels:
+        assert kernel.metadata.shared <= offline.SHARED_BYTES[architecture], kernel.name
+    return kernels
+
+
+@pytest.mark.parametrize("architecture", offline.SHARED_BYTES)
+@pytest.mark.parametrize("case", PORTABLE)
+def test_portable_kernels_compile(case, architecture):
+    kernels = kernels_of(architecture, None, **PORTABLE[case])
+    if architecture == 90:
+        assert not any(offline.count_operand_hazards(offline.disassemble(one)) for one in kernels)
+
+
+@pytest.mark.parametrize("case", HOPPER)
+def test_hopper_kernels_compile_with_no_operand_hazard(case):
+    chosen, arguments = HOPPER[case]
+    for kernel in kernels_of(90, chosen, **arguments):
+        assert not offline.count_operand_hazards(offline.disassemble(kernel)), kernel.name
+
+
+def test_the_hazard_count_sees_a_write_to_a_pending_operand():
+    loop = ["HGMMA.64x8x16.F32.BF16 R24, R4, gdesc[UR4], R24, gsb0", "MOV R5, R9", "BRA 0x0"]
+    assert offline.count_operand_hazards(list(enumerate(loop)))
+    loop.insert(1, "WARPGROUP.DEPBAR.LE gsb0, 0x0")
+    assert not offline.count_operand_hazards(list(enumerate(loop)))

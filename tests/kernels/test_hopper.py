@@ -1,0 +1,126 @@
+"""The Gluon kernels, on a card that runs them."""
+
+import pytest
+import torch
+
+import moekit
+from moekit import Activation, Format, Router, routing
+from tests.kernels.support import config, error_of, run_with, tokens_of
+from tests.support import build, random_routing, random_weights, relative_error
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(
+        torch.cuda.is_available() and torch.cuda.get_device_capability() != (9, 0),
+        reason="needs sm_90",
+    ),
+]
+PACKED = [
+    *("mxfp8", "mxfp4", "nvfp4", "int4", "fp8-tensor", "fp8-channel"),
+    Format("int4", group=32, zero_points=True),
+]
+# Sizes that fill no tile, with each optional part in one of the two.
+LAYERS = {
+    "gated": ({"bias": True}, {"activation": Activation("swiglu-oai", limit=2.0)}),
+    "ungated": ({"gated": False}, {"activation": "relu2", "weight_on_input": True}),
+}
+HIDDEN, INTERMEDIATE = 704, 320
+WIDE = config("wide", 128, (256, 128, 4, 4), (256, 128, 3, 4))
+
+
+def error_on(layer, format, tokens, chosen, dtype=torch.bfloat16, rows=None, **arguments):
+    parts, options = LAYERS[layer]
+    weights = random_weights(
+        5, HIDDEN, INTERMEDIATE, format=format, dtype=dtype, device="cuda", **parts
+    )
+    x = tokens_of(tokens, HIDDEN, "cuda", dtype)
+    x = moekit.quantize_rows(x, rows) if rows else x
+    return error_of(
+        weights,
+        x,
+        random_routing(tokens, 5, 3, holes=0.2, device="cuda"),
+        chosen,
+        **options,
+        **arguments,
+    )
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("format", [None, "fp8-block", *PACKED], ids=str)
+def test_token_kernel(format, layer):
+    assert error_on(layer, format, 3, config("token", 1, (16, 2, 1, 2), (16, 1, 1, 4))) < 1e-2
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"scoring": "sigmoid", "groups": (4, 2), "selection_bias": torch.randn(40) / 8}]
+)
+@pytest.mark.parametrize(
+    "chosen",
+    [config("token", 1, (16, 4, 1, 4), (16, 2, 1, 16)), config("packed", 8, (64, 128, 3, 4))],
+    ids=str,
+)
+def test_fused_routing_with_an_expert_map(options, chosen):
+    weights = random_weights(20, 256, 128, format="nvfp4", device="cuda")
+    expert_map = torch.where(torch.arange(40) % 2 == 0, torch.arange(40) // 2, -1).cuda()
+    router = Router(40, 10, **options).cuda()
+    for _ in range(4):
+        x, scores = (
+            tokens_of(1, 256, "cuda"),
+            router._scores(torch.randn(1, 40, device="cuda"), None),
+        )
+        found = run_with(chosen, build("triton", weights, expert_map=expert_map), x, scores)
+        expected = build("reference", weights, expert_map=expert_map)(x, routing.route(scores))
+        assert relative_error(found, expected) < 1e-2
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("format", PACKED, ids=str)
+@pytest.mark.parametrize(
+    ("tokens", "chosen"),
+    [
+        (19, config("packed", 16, (128, 256, 2, 4), (64, 128, 4, 4))),
+        (330, config("packed", 128, (128, 64, 5, 4), (256, 128, 3, 8))),
+    ],
+    ids=["narrow", "broad"],
+)
+def test_packed_kernel(format, layer, tokens, chosen):
+    assert error_on(layer, format, tokens, chosen) < 1e-2
+
+
+@pytest.mark.parametrize(
+    ("format", "chosen"),
+    [
+        (None, WIDE),
+        *((format, config("token", 1, (16, 2, 1, 4))) for format in (None, "int4")),
+        ("int4", config("packed", 32, (128, 64, 3, 4))),
+    ],
+    ids=str,
+)
+def test_fp16(format, chosen):
+    assert error_on("gated", format, 40, chosen, torch.float16) < 2e-3
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("tokens", [2, 4000])
+def test_wide_kernel(layer, tokens):
+    assert error_on(layer, None, tokens, WIDE) < 1e-2
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize(
+    ("format", "rows", "arguments"),
+    [
+        ("fp8-block", None, {"input_format": "fp8-group128"}),
+        ("fp8-block", "fp8-token", {"input_format": "fp8-group128"}),
+        ("fp8-channel", None, {"input_format": "fp8-group128"}),
+        ("fp8-channel", "fp8-token", {"input_format": "fp8-group128"}),
+        (
+            "fp8-tensor",
+            None,
+            {"input_format": "fp8-tensor", "input_scale": 0.03, "down_input_scale": 0.1},
+        ),
+    ],
+    ids=str,
+)
+def test_wide_kernel_in_fp8(layer, format, rows, arguments):
+    assert error_on(layer, format, 700, WIDE, rows=rows, **arguments) < 1e-2

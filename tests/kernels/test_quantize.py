@@ -1,0 +1,42 @@
+import pytest
+import torch
+
+import moekit
+from moekit import Format
+from moekit.kernels.quantize import quantize_rows
+from tests.kernels.support import tokens_of
+
+FORMATS = [
+    *(Format(name) for name in ("fp8-tensor", "fp8-token", "fp8-group128", "fp8-group32")),
+    *(Format(name) for name in ("mxfp8", "nvfp4", "int8-token")),
+    Format("fp8-group128", scale_type="ue8m0"),
+]
+
+
+def assert_same(x, format, static=None):
+    found, expected = (
+        quantize_rows(x, format, static, x.dtype),
+        moekit.quantize_rows(x, format, scale=static),
+    )
+    finite = x.isfinite().all(1)
+    assert torch.equal(
+        found.data.view(torch.uint8)[finite], expected.data.view(torch.uint8)[finite]
+    )
+    rows = finite if format.group[0] else slice(None)
+    assert torch.equal(found.scale.float()[rows], expected.scale.float()[rows])
+    assert torch.equal(found.dequantize().isfinite().all(1), finite)
+
+
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+@pytest.mark.parametrize(("width", "dtype"), [(256, torch.bfloat16), (203, torch.float32)])
+def test_codes_and_scales_are_the_references(format, width, dtype, device):
+    x = tokens_of(40, width, device, dtype)
+    x[1], x[2], x[3] = 0, x[2] * 1e-12, x[3] * 1e4
+    x[4, 7], x[5, -1], x[6, 0] = torch.nan, torch.inf, -torch.inf
+    assert_same(x, format)
+
+
+@pytest.mark.parametrize("name", ["fp8-tensor", "nvfp4"])
+def test_static_scales_round_and_saturate_like_the_reference(name, device):
+    every = torch.arange(-(2**15), 2**15, device=device).short().view(torch.bfloat16)
+    assert_same(every.view(-1, 128), Format(name), torch.ones((), device=device))
