@@ -48,6 +48,14 @@ def test_large_fp32_matrices_with_and_without_onednn(tokens, onednn, monkeypatch
     assert error_against_reference(weights, x, routing) < TOLERANCE[torch.float32]
 
 
+@pytest.mark.parametrize("input_format", ["fp8-tensor", "nvfp4"])
+def test_a_dynamic_scale_spans_the_routes_of_every_expert(input_format):
+    weights, x = random_weights(dtype=torch.float32), random_rows(300, dtype=torch.float32)
+    routing = random_routing(300, 4, 2)
+    # A scale for each batch of experts would round most values differently, by over 1e-2.
+    assert error_against_reference(weights, x, routing, input_format=input_format) < 3e-3
+
+
 @pytest.mark.parametrize("format", WEIGHT_FORMATS, ids=str)
 def test_only_the_experts_in_use_are_dequantized_a_piece_at_a_time(format, monkeypatch):
     weights = random_weights(4, 300, 300, format=format)
