@@ -21,14 +21,22 @@ PREFILL_TOKENS = 256
 Block = Callable[[torch.Tensor], torch.Tensor]
 
 
-def record_inputs(model: torch.nn.Module, blocks: list[torch.nn.Module]) -> list[torch.Tensor]:
+def load(dtype: str) -> torch.nn.Module:
+    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype)
+
+
+def blocks_of(model: torch.nn.Module) -> list[torch.nn.Module]:
+    return [layer.block_sparse_moe for layer in model.model.layers]
+
+
+def record_inputs(model: torch.nn.Module) -> list[torch.Tensor]:
     """What each block receives on real text, so that the routing is as uneven as in use."""
     words = " ".join(TEXT.read_text(encoding="utf-8").split())
     tokens = AutoTokenizer.from_pretrained(MODEL)(words, return_tensors="pt").input_ids
     inputs: list[torch.Tensor] = []
     hooks = [
         block.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0]))
-        for block in blocks
+        for block in blocks_of(model)
     ]
     model(tokens[:, :PREFILL_TOKENS])
     for hook in hooks:
@@ -42,16 +50,6 @@ def through_transformers(block: torch.nn.Module, implementation: str) -> Block:
         return block(x)
 
     return run
-
-
-def through_moekit(block: torch.nn.Module, format: str | None = None) -> Block:
-    """A layer that borrows the block's weights, or holds a quantized copy of them."""
-    gate, up = block.experts.gate_up_proj.chunk(2, 1)
-    weights = {"gate": gate, "up": up, "down": block.experts.down_proj}
-    if format:
-        weights = {name: moekit.quantize(weight, format) for name, weight in weights.items()}
-    router = moekit.Router(block.router.num_experts, block.router.top_k)
-    return moekit.MoE(router, moekit.Experts(**weights), to_logits=block.router.weight)
 
 
 def measure(
@@ -71,11 +69,13 @@ def measure(
     return {name: 1000 * sum(times) for name, times in fastest.items()}
 
 
-def compare(blocks: list[torch.nn.Module], inputs: list[torch.Tensor], rounds: int) -> str:
+def compare(
+    blocks: list[torch.nn.Module], patched: list[Block], inputs: list[torch.Tensor], rounds: int
+) -> str:
     # batched_mm copies an expert for each route: 6 GB a block for this prefill in bfloat16.
     names = ["eager", "grouped_mm", *(["batched_mm"] if inputs[0].shape[1] == 1 else [])]
     sides = {name: [through_transformers(block, name) for block in blocks] for name in names}
-    sides["moekit"] = [through_moekit(block) for block in blocks]
+    sides["moekit"] = patched
     expected, found = (sides[name][0](inputs[0]).float() for name in ("eager", "moekit"))
     error = (found - expected).norm() / expected.norm()
     times = measure(sides, inputs, rounds)
@@ -93,26 +93,25 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="of prefill; decode gets 5x as many")
     arguments = parser.parse_args()
 
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    blocks = [layer.block_sparse_moe for layer in model.model.layers]
-    recorded = record_inputs(model, blocks)
+    recorded = record_inputs(load("float32"))
     capability = torch.backends.cpu.get_cpu_capability()
     print(f"torch {torch.__version__}, {capability}, {torch.get_num_threads()} threads")
 
     def phases(dtype: torch.dtype) -> list[tuple[str, list[torch.Tensor], int]]:
-        model.to(dtype)  # exact either way: the checkpoint is bfloat16
         return [
             ("prefill", [x.to(dtype) for x in recorded], arguments.rounds),
             ("decode", [x[:, -1:].to(dtype) for x in recorded], 5 * arguments.rounds),
         ]
 
     for dtype in arguments.dtype:
-        for phase, inputs, rounds in phases(getattr(torch, dtype)):
-            print(f"{dtype} {phase}: {compare(blocks, inputs, rounds)}", flush=True)
+        model = load(dtype)
+        # The patched layers borrow the blocks' weights, so both sides read the same memory.
+        blocks, patched = blocks_of(model), blocks_of(moekit.patch(model))
+        for phase, inputs, rounds in phases(model.dtype):
+            print(f"{dtype} {phase}: {compare(blocks, patched, inputs, rounds)}", flush=True)
     for format in arguments.quantize:
-        cases = phases(torch.bfloat16)
-        side = {format: [through_moekit(block, format) for block in blocks]}
-        for phase, inputs, rounds in cases:
+        side = {format: blocks_of(moekit.patch(load("bfloat16"), quantize=format))}
+        for phase, inputs, rounds in phases(torch.bfloat16):
             print(f"{format} {phase}: {measure(side, inputs, rounds)[format]:.1f} ms", flush=True)
 
 
