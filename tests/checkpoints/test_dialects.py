@@ -10,7 +10,7 @@ import transformers
 from safetensors import safe_open
 
 import moekit
-from moekit import Format, MoEError, Options
+from moekit import Format, MoEError, Options, cli
 from tests.checkpoints import tiny, writers
 from tests.checkpoints.writers import E4M3, expert_values, format_of
 from tests.support import relative_error
@@ -400,3 +400,51 @@ def test_static_input_scales_are_read_only_when_used(preset, rounding, part, pow
     for unused in ("none", "fp8-token"):
         layer = moekit.load_layer(tmp_path, 1, options=Options(input_format=unused))
         assert layer.experts.input_scale is None
+
+
+@pytest.mark.parametrize("method", ["gptq", "awq"])
+def test_a_whole_int4_model_loads_and_is_inspected(method, tmp_path):
+    """Random words, decoded here a nibble at a time."""
+    config, tensors = writers.wide_qwen(tmp_path)
+
+    def unpack(packed, order):
+        return torch.stack([packed >> 4 * place & 15 for place in order], -1).flatten(1)
+
+    def encode(module, weight):
+        if not module.endswith("_proj"):
+            return None
+        rows, columns = weight.shape
+        shape = (columns // 8, rows) if method == "gptq" else (columns, rows // 8)
+        parts = {
+            "qweight": torch.randint(-(2**31), 2**31, shape).int(),
+            "qzeros": torch.randint(-(2**31), 2**31, (columns // 64, rows // 8)).int(),
+            "scales": (0.005 + 0.005 * torch.rand(columns // 64, rows)).half(),
+        }
+        if method == "gptq":
+            parts["bias"] = torch.zeros(rows).half()  # as AutoGPTQ writes
+            codes, zeros = (
+                unpack(parts["qweight"].T, range(8)).T,
+                unpack(parts["qzeros"], range(8)) + 1,
+            )
+        else:
+            codes, zeros = (
+                unpack(parts[name], (0, 4, 1, 5, 2, 6, 3, 7)) for name in ("qweight", "qzeros")
+            )
+        scales = parts["scales"].float().repeat_interleave(64, 0)
+        return parts, ((codes - zeros.repeat_interleave(64, 0)) * scales).T
+
+    stored, plain = writers.rewrite(tensors, encode)
+    tiny.write_checkpoint(tmp_path, config, stored)
+    side = "quantize_config.json" if method == "gptq" else "quant_config.json"
+    (tmp_path / side).write_text(json.dumps({"bits": 4, "group_size": 64, "sym": False}))
+    assert_holds(moekit.load_layer(tmp_path, 1), plain)
+    assert_model_matches(tmp_path, config, plain)
+    assert cli.run(["inspect", str(tmp_path)]) == 0
+
+
+def test_modelopt_block_scales_have_axes_of_one(tmp_path):
+    settings = {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}
+    scale = torch.tensor([1.0, 2, 3, 4]).view(2, 1, 2, 1)
+    parts = {"weight": torch.ones(256, 256).to(E4M3), "weight_scale": scale}
+    values = expert_values(worked_example(tmp_path, settings, parts, hidden=256))
+    assert values["up"][0, ::128, ::128].tolist() == [[1, 2], [3, 4]]

@@ -116,3 +116,59 @@ def test_a_multimodal_checkpoint_gives_its_language_model(family, model_type, vi
     expected = tiny.logits(model)
     assert relative_error(tiny.logits(moekit.load_model(tmp_path)), expected) < TOLERANCE
     assert relative_error(tiny.logits(moekit.patch(model)), expected) < TOLERANCE
+
+
+def test_nemotron_loads_from_its_published_pattern_and_prefix(tmp_path):
+    model = tiny.tiny_model("nemotron-3")
+    config, tensors = tiny.read_checkpoint(tiny.saved(model, tmp_path))
+    assert "backbone.layers.1.mixer.experts.7.up_proj.weight" in tensors
+    config = {
+        key: one for key, one in config.items() if key not in ("layers_block_type", "layer_types")
+    }
+    tiny.write_checkpoint(tmp_path, config | {"hybrid_override_pattern": "*E"}, tensors)
+    assert_layers_match(model, tmp_path)
+    assert relative_error(tiny.logits(moekit.load_model(tmp_path)), tiny.logits(model)) < TOLERANCE
+
+
+def test_a_multi_token_prediction_layer_is_left_out(tmp_path):
+    model = tiny.tiny_model("deepseek-v3")
+    config, tensors = tiny.read_checkpoint(tiny.saved(model, tmp_path))
+    tensors |= {name.replace("layers.1.", "layers.2."): one for name, one in tensors.items()}
+    loaded = moekit.load_model(tiny.write_checkpoint(tmp_path, config, tensors))
+    assert relative_error(tiny.logits(loaded), tiny.logits(model)) < TOLERANCE
+
+
+@pytest.mark.parametrize("family", ["olmoe", "granite", "gpt-oss"])
+def test_gate_and_up_are_not_swapped_however_they_are_stored(family, tmp_path):
+    """Literals, since a reference could share the swap: the gate is 1 and up is 2."""
+    config = tiny.tiny_config(
+        family, hidden_size=2, intermediate_size=2, num_attention_heads=1, num_key_value_heads=1
+    ).to_dict()
+    config = {key: one for key, one in config.items() if "experts" not in key}
+    config |= {"num_experts": 1, "num_experts_per_tok": 1}
+    gate, up, eye = torch.eye(2), 2 * torch.eye(2), torch.eye(2)
+    if family == "olmoe":
+        block, expected = "mlp", 1.4621
+        weights = {"gate": gate, "up": up, "down": eye}
+        tensors = {f"experts.0.{name}_proj.weight": one for name, one in weights.items()}
+        tensors["gate.weight"] = eye[:1]
+    elif family == "granite":
+        block, expected = "block_sparse_moe", 1.4621
+        tensors = {
+            "input_linear.weight": torch.cat([gate, up])[None],
+            "output_linear.weight": eye[None],
+            "router.layer.weight": eye[:1],
+        }
+    else:
+        block, expected = "mlp", 2.5374  # sigmoid(1.702) * (2 + 1)
+        tensors = {
+            "experts.gate_up_proj": torch.tensor([[[1.0, 2, 0, 0], [0, 0, 1, 2]]]),
+            "experts.gate_up_proj_bias": torch.zeros(1, 4),
+            "experts.down_proj": eye[None],
+            "experts.down_proj_bias": torch.zeros(1, 2),
+            "router.weight": eye[:1],
+            "router.bias": torch.zeros(1),
+        }
+    tensors = {f"model.layers.0.{block}.{name}": one for name, one in tensors.items()}
+    layer = moekit.load_layer(tiny.write_checkpoint(tmp_path, config, tensors), 0)
+    assert layer(torch.ones(1, 2))[0].tolist() == pytest.approx([expected] * 2, abs=1e-4)

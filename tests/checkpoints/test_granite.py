@@ -67,7 +67,8 @@ def test_loading_never_holds_the_experts_unpacked_or_twice(nvfp4):
     peak, size = map(int, run("-c", MEASURE, nvfp4).split())
     print(f"peak {peak / 1e9:.2f} GB, model {size / 1e9:.2f} GB")
     unpacked_layer = 32 * 3 * 512 * 1024 * 2
-    assert size < 0.9e9 and peak < size + unpacked_layer + 1e9
+    assert size < 1.01 * (nvfp4 / "model.safetensors").stat().st_size
+    assert peak < size + unpacked_layer + 1e9
 
 
 @torch.no_grad()

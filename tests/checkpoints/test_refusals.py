@@ -189,6 +189,7 @@ def test_a_checkpoint_s_code_is_never_run(folder):
         ({"hidden_size": None}, "has no hidden_size"),
         ({"num_experts_per_tok": "two"}, "num_experts_per_tok is 'two'"),
         ({"norm_topk_prob": "false"}, "norm_topk_prob is 'false'"),
+        ({"hidden_act": "mish"}, "hidden_act: activation is 'mish'"),
         ({"n_routed_experts": 4}, "expected them to agree"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "'bitsandbytes'"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "bits is 3"),

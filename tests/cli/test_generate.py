@@ -39,3 +39,11 @@ def test_experts_split_between_gpu_and_cpu_give_the_same_answer(folder, moekit_c
     answer, _, figures = out.rpartition("\n\n")
     assert answer == transformers_answer(folder, "Hello")
     assert "on cpu" in figures and "on cuda" in figures
+
+
+def test_files_saved_with_a_byte_order_mark_give_the_same_answer(folder, moekit_command):
+    expected = transformers_answer(folder, "Hello")
+    for path in folder.glob("*.json"):
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
+    out = moekit_command("generate", folder, "Hello", "--max-new-tokens", 8, "--device", "cpu")[1]
+    assert out.rpartition("\n\n")[0] == expected

@@ -154,6 +154,14 @@ def _deepseek_v4_rule(config: Config) -> dict[str, Any]:
     return {"scoring": scoring, "scale": config.number("routed_scaling_factor", 1.5)}
 
 
+def _activation(config: Config, key: str, default: str, limit: float | None = None) -> Activation:
+    kind = config.text(key, default)
+    try:
+        return Activation(kind, limit=limit)
+    except MoEError as error:
+        raise MoEError(f"{config.origin}: {key}: {error}") from None
+
+
 def _shared_experts(default: int) -> Callable[[Config], int]:
     return lambda config: (
         config.integer("moe_intermediate_size")
@@ -177,8 +185,8 @@ class Family:
     moe_layers: Callable[[Config], Sequence[int]] = _every_layer
     hash_layers: Callable[[Config], Sequence[int]] = lambda config: ()
     rule: Callable[[Config], dict[str, Any]] = lambda config: {}
-    activation: Callable[[Config], Activation] = lambda config: Activation(
-        config.text("hidden_act", "silu")
+    activation: Callable[[Config], Activation] = lambda config: _activation(
+        config, "hidden_act", "silu"
     )
     shared_size: Callable[[Config], int] = lambda config: 0
     dense_biases: Callable[[Config], bool] = lambda config: False
@@ -266,8 +274,8 @@ FAMILIES = (
         ),
         hash_layers=_hash_layers,
         rule=_deepseek_v4_rule,
-        activation=lambda config: Activation(
-            config.text("hidden_act", "silu"), limit=config.number("swiglu_limit", 10.0)
+        activation=lambda config: _activation(
+            config, "hidden_act", "silu", limit=config.number("swiglu_limit", 10.0)
         ),
         shared_size=_size("moe_intermediate_size"),
         dense_biases=_mlp_bias,
@@ -327,7 +335,7 @@ FAMILIES = (
             index for index, kind in enumerate(_nemotron_kinds(config)) if kind in ("E", "moe")
         ],
         rule=_sigmoid(scale=1.0, groups=1, kept=1),
-        activation=lambda config: Activation(config.text("mlp_hidden_act", "relu2")),
+        activation=lambda config: _activation(config, "mlp_hidden_act", "relu2"),
         shared_size=_size("moe_shared_expert_intermediate_size"),
         dense_biases=_mlp_bias,
     ),

@@ -135,6 +135,8 @@ def _without_blocks(model: Model, config: Any, dtype: torch.dtype) -> tuple[Any,
         raise MoEError(f"tensor {name} has shape {list(found)}; expected {list(expected)}")
     for name in sorted(report["missing_keys"]):
         raise MoEError(f"tensor {name} is missing from {folder}")
-    for name in sorted(report["unexpected_keys"]):
+    # AutoGPTQ writes a bias of zeros for every module that has none.
+    empty = {name for name, one in tensors.items() if name.endswith(".bias") and not one.any()}
+    for name in sorted(set(report["unexpected_keys"]) - empty):
         raise MoEError(f"tensor {name} is unexpected: {usual.__name__} has no place for it")
     return host, paths

@@ -186,6 +186,10 @@ def find_folder(source: Source) -> tuple[Path, str | None]:
     return Path(snapshot), source
 
 
+def small_files(folder: Path) -> set[Path]:
+    return {path for pattern in SMALL_FILES for path in folder.glob(pattern) if path.is_file()}
+
+
 @contextmanager
 def _hub_errors(context: str) -> Iterator[None]:
     try:

@@ -68,6 +68,13 @@ class Stored:
             return False
         return self["weight"].dtype not in (*FLOAT_DTYPES, torch.float64)
 
+    @property
+    def has_empty_bias(self) -> bool:
+        """AutoGPTQ writes a bias of zeros for every module that has none."""
+        if "qweight" not in self.names or "bias" not in self.names:
+            return False
+        return self["bias"].is_meta or not self["bias"].any()
+
 
 class Modules:
     """The modules under one prefix, by the rest of their name."""
@@ -92,7 +99,8 @@ class Modules:
 
     def require_all_used(self) -> None:
         for stored in self.stored.values():
-            if unused := sorted(stored.names.keys() - stored.used):
+            unused = sorted(stored.names.keys() - stored.used)
+            if unused and not (unused == ["bias"] and stored.has_empty_bias):
                 raise MoEError(
                     f"{stored.label(unused[0])} is unexpected: "
                     "the model's config describes nothing that would use it"

@@ -19,7 +19,7 @@ from moekit.checkpoints.layers import Model
 from moekit.checkpoints.models import Progress
 from moekit.checkpoints.projections import find_projections
 from moekit.checkpoints.routed import Plan, read_matrix
-from moekit.checkpoints.source import INDEX_FILE, SINGLE_FILE, SMALL_FILES
+from moekit.checkpoints.source import INDEX_FILE, SINGLE_FILE, small_files
 from moekit.checkpoints.surroundings import read_surroundings
 from moekit.errors import MoEError
 from moekit.formats.format import Format
@@ -185,9 +185,9 @@ def _staged(destination: Path, source: Path, overwrite: bool) -> Iterator[Path]:
 
 
 def _copy_small_files(source: Path, destination: Path) -> None:
-    for path in {path for pattern in SMALL_FILES for path in source.glob(pattern)}:
+    for path in small_files(source):
         is_replaced = path.name in ("config.json", *SIDE_FILES) or path.name.endswith(".index.json")
-        if path.is_file() and not is_replaced:
+        if not is_replaced:
             shutil.copyfile(path, destination / path.name)
 
 

@@ -1,8 +1,11 @@
 """The arguments, progress bars and loading steps that several commands share."""
 
+import codecs
 import enum
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any
 
 import rich.progress
@@ -18,6 +21,7 @@ from moekit.checkpoints.models import (
     import_transformers,
     one_line,
 )
+from moekit.checkpoints.source import small_files
 from moekit.errors import MoEError
 from moekit.formats.format import WEIGHT_FORMATS
 from moekit.options import Options
@@ -85,13 +89,27 @@ def load_tokenizer(model: Model) -> Any:
     ):
         raise MoEError(f"{folder} has no tokenizer; expected tokenizer.json beside config.json")
     try:
-        return transformers.AutoTokenizer.from_pretrained(
-            folder, config=host_config(model), trust_remote_code=False
-        )
+        with _without_byte_order_marks(folder) as clean:
+            return transformers.AutoTokenizer.from_pretrained(
+                clean, config=host_config(model), trust_remote_code=False
+            )
     except MoEError:
         raise
     except Exception as error:  # the tokenizers library raises plain Exception
         raise MoEError(f"cannot load the tokenizer in {folder}: {one_line(error)}") from error
+
+
+@contextmanager
+def _without_byte_order_marks(folder: Path) -> Iterator[Path]:
+    """`folder`, or a clean copy of its small files: transformers rejects the marks."""
+    files = {path.name: path.read_bytes() for path in small_files(folder)}
+    if not any(data.startswith(codecs.BOM_UTF8) for data in files.values()):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as copy:
+        for name, data in files.items():
+            Path(copy, name).write_bytes(data.removeprefix(codecs.BOM_UTF8))
+        yield Path(copy)
 
 
 def make_request(
