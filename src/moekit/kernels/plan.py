@@ -18,8 +18,10 @@ from moekit.kernels.shuffle import shuffle_block
 
 # An expert's tiles run in bands of this many, whose rows stay in L2 while the weights pass once.
 _BAND = tl.constexpr(16)
-_MOST_PLANNERS = 64
-_SHUFFLED = tl.constexpr(4096)  # values a program
+_MOST_PLANNERS = 128
+# Atomics on one cache line wait for each other, so every expert's cursor has its own.
+_CURSOR_STRIDE = tl.constexpr(32)
+_SHUFFLED = tl.constexpr(8192)  # values a program
 
 
 @dataclass(frozen=True)
@@ -142,13 +144,14 @@ def _place(
         rows = _histogram(routes, start, stop, block)
     else:
         rows = before
-        for first in range(0, planners, 16):
-            other = first + tl.arange(0, 16)[:, None]
+        batch: tl.constexpr = max(1, min(64, 16384 // bins))
+        for first in range(0, planners, batch):
+            other = first + tl.arange(0, batch)[:, None]
             theirs = tl.load(counts + other * bins + experts[None, :], other < planners, 0)
             rows += tl.sum(theirs, 0)
             before += tl.sum(tl.where(other < planner, theirs, 0), 0)
-    cursors += planner * bins
-    tl.store(cursors + experts, before)
+    cursors += planner * bins * _CURSOR_STRIDE
+    tl.store(cursors + experts * _CURSOR_STRIDE, before)
     spans = tl.cdiv(rows, tokens)
     row_starts = first_row + tl.cumsum(rows, 0) - rows
     tile_starts = tl.cumsum(spans, 0) - spans
@@ -162,7 +165,7 @@ def _place(
         expert = _experts_of(routes, pair, stop)
         live = expert >= 0
         expert = tl.maximum(expert, 0)
-        rank = tl.atomic_add(cursors + expert, 1, live, sem="relaxed", scope="cta")
+        rank = tl.atomic_add(cursors + expert * _CURSOR_STRIDE, 1, live, sem="relaxed", scope="cta")
         row_start = tl.gather(row_starts, expert, 0)
         tile_start = tl.gather(tile_starts, expert, 0)
         count = tl.gather(rows, expert, 0)
@@ -185,8 +188,8 @@ def _place(
 def variant(tokens: int, top_k: int) -> tuple[int, bool, int]:
     """The pairs a step, whether one planner does all, and the tokens that it can route itself."""
     pairs = tokens * top_k
-    block = 128 if pairs <= 128 else 512 if pairs <= 512 else 2048
-    routed = 0 if block > 512 or tokens > 32 else 8 if tokens <= 8 else 32
+    block = 128 if pairs <= 128 else 1024 if 512 < pairs <= 1024 else 512
+    routed = 0 if pairs > 512 or tokens > 32 else 8 if tokens <= 8 else 32
     return block, pairs <= block, routed
 
 
@@ -212,7 +215,8 @@ def make_plan(
     most_tiles = used + (pairs - used) // tokens
 
     # One allocation, in pieces that all start on 16 bytes.
-    lengths = [first_row + pairs, pairs, 4 * most_tiles, 4, *[planners * sizes.bins] * 2]
+    counted = planners * sizes.bins
+    lengths = [first_row + pairs, pairs, 4 * most_tiles, 4, counted * _CURSOR_STRIDE.value, counted]
     lengths = [length + -length % 4 for length in lengths]
     *pieces, cursors, counts = routes.ids.new_empty(sum(lengths), dtype=torch.int32).split(lengths)
     plan, overlap = Plan(*pieces), overlaps(cursors.device)
@@ -222,7 +226,7 @@ def make_plan(
     _place[(planners + triton.cdiv(values, _SHUFFLED.value),)](
         *(logits, routes, None if alone else counts, cursors, plan, *(shuffle or (None, None))),
         *(values, pairs, share, tokens, first_row, most_tiles, block, routed),
-        num_warps=routed or (4 if block == 128 else 16),
+        num_warps=routed or block // 32,
         launch_pdl=overlap,
     )
     return plan

@@ -28,10 +28,10 @@ def largest_magnitude(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def encode_e4m3(values: tl.tensor) -> tl.tensor:
+def _encode_e4m3(values: tl.tensor, native: tl.constexpr) -> tl.tensor:
     """Bytes. Finite values saturate, and infinities become NaN."""
     values = tl.fma(values, 0.0, values)
-    if cuda_capability_geq(8, 9):
+    if native:
         codes = values.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
     else:
         size = tl.minimum(tl.abs(values), LARGEST_E4M3)
@@ -85,7 +85,8 @@ def _quantize(
 
     if format.element == "e2m1":
         overall = tl.load(static)
-        stored = encode_e4m3(tl.div_rn(largest, _LARGEST_E2M1 * overall))
+        # Where a native conversion's bytes are used again, Triton 3.6's ptxas reads them too early.
+        stored = _encode_e4m3(tl.div_rn(largest, _LARGEST_E2M1 * overall), False)
         tl.store(scales + group, stored, live)
         step = (decode_e4m3(stored) * overall)[:, None]
         codes = _encode_e2m1(tl.where(step > 0, tl.div_rn(values, step), 0.0))
@@ -104,7 +105,10 @@ def _quantize(
             tl.store(scales + group, stored, live)
             scale = scale[:, None]
         values = tl.div_rn(values, scale)
-        codes = _encode_int8(values) if format.element == "int8" else encode_e4m3(values)
+        if format.element == "int8":
+            codes = _encode_int8(values)
+        else:
+            codes = _encode_e4m3(values, cuda_capability_geq(8, 9))
     length: tl.constexpr = (width + 1) // 2 if format.element == "e2m1" else width
     tl.store(data + row * length + column, codes, live[:, None] & (column < length))
 

@@ -23,6 +23,7 @@ def shuffle_block(
 ) -> None:
     """Rows are contiguous and a multiple of 64 wide, so they count as one run of `values`."""
     run = block * (size // 64) + tl.arange(0, size // 64)[:, None]
-    place = tl.arange(0, 64)[None, :]
+    where = run * 64 + tl.arange(0, 64)[None, :]
     live = run * 64 < values
-    tl.store(shuffled + run * 64 + place, tl.load(x + run * 64 + column_at(place), live), live)
+    moved = tl.load(x + where, live).reshape(size // 64, 4, 2, 2, 4).permute(0, 2, 4, 1, 3)
+    tl.store(shuffled + where, moved.reshape(size // 64, 64), live)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -51,19 +50,18 @@ def _starts(problem: Problem, card: Card, tokens: int) -> Iterator[Config]:
         yield defaults.token_config(problem)
         if tokens == 1:
             return
-    if "wide" in problem.kernels and load >= 8:
+    if "wide" in problem.kernels:
         yield defaults.wide_config(problem)
-    usual = defaults.tile_width(load)
-    widths = {usual, max(8, min(128, 1 << math.ceil(math.log2(load + math.sqrt(load)))))}
+        if load > 32:
+            return
+    widths = {defaults.tile_width(load), defaults.tile_width(0.8 * load)}
+    if "packed" in problem.kernels and load > 192:
+        widths.add(256)
     for width in sorted(widths):
-        if "wide" in problem.kernels and load > 64:
-            continue
         if "packed" in problem.kernels:
             yield defaults.packed_config(problem, card, width)
         if "packed" not in problem.kernels or problem.format.startswith("fp8"):
             yield defaults.portable_config(problem, card, width)
-    if "packed" in problem.kernels and "wide" not in problem.kernels and load > 192:
-        yield defaults.packed_config(problem, card, 256)
 
 
 def _tiles(problem: Problem, start: Config, *, up: bool) -> Iterator[Tile]:
@@ -77,23 +75,23 @@ def _tiles(problem: Problem, start: Config, *, up: bool) -> Iterator[Tile]:
         yield from (Tile(256, 128, stages, 4) for stages in (3, 4) if columns <= 1024)
     elif start.kernel == "packed":
         line = 1024 // problem.weight_bits  # columns in 128 bytes
-        narrow = [
-            (64, line, 3, 4),
-            (64, line, 4, 4),
-            (128, line, 2, 4),
-            (128, line, 3, 4),
-            (128, line // 2, 4, 4),
-            (64, 2 * line, 2, 4),
-        ]
-        broad = [
-            (128, 64, 4, 4),
-            (128, 128, 3, 4),
-            (256, 64, 5, 8),
-            (256, 128, 4, 8),
-            (128, 128, 3, 8),
-            (128, 64, 5, 8),
-        ]
-        yield from (Tile(*sizes) for sizes in (narrow if start.tokens <= 32 else broad))
+        sizes = [(128, line // 2, 3, 4), (128, line // 2, 4, 4), (128, line, 2, 4)]
+        if start.tokens <= 32:
+            sizes += [
+                (64, line, 2, 4),
+                (64, line, 3, 4),
+                (64, line // 2, 4, 4),
+                (256, line // 2, 3, 8),
+            ]
+        else:
+            sizes += [
+                (128, 64, 4, 4),
+                (256, 64, 5, 8),
+                (256, 128, 4, 8),
+                (128, 128, 3, 8),
+                (128, 128, 3, 4),
+            ]
+        yield from (Tile(*size) for size in sizes)
     elif start.tokens > 32:
         sizes = [
             (64, 64, 4, 4),

@@ -35,6 +35,7 @@ class TritonBackend(Backend):
         super().__init__(description)
         self.card = card_of(description.device)
         self._schedules: dict[tuple[int, torch.dtype, Format | None], Schedule] = {}
+        self._chunks: dict[tuple[int, torch.dtype], int] = {}
         self._launches: dict[int, Launches] = {}
 
     @classmethod
@@ -124,7 +125,9 @@ class TritonBackend(Backend):
         )
 
     def _chunk(self, top_k: int, dtype: torch.dtype) -> int:
-        return tokens_per_chunk(self._token_bytes(top_k, dtype))
+        if (top_k, dtype) not in self._chunks:
+            self._chunks[top_k, dtype] = tokens_per_chunk(self._token_bytes(top_k, dtype))
+        return self._chunks[top_k, dtype]
 
     def _dtypes(self) -> list[torch.dtype]:
         """That calls may have, the usual one first. Quantized weights do not say."""
@@ -135,7 +138,7 @@ class TritonBackend(Backend):
     def workspace_bytes(self, tokens: int, top_k: int) -> int:
         layer = self.description
         # The plan's counters, the wide kernel's spare rows, and what the allocator rounds up.
-        fixed = 1024 * (layer.local_experts + layer.hidden_size + layer.intermediate_size) + (
+        fixed = 1024 * (34 * layer.local_experts + layer.hidden_size + layer.intermediate_size) + (
             8 << 20
         )
         return fixed + max(

@@ -1,5 +1,7 @@
 """The launches of one call: route, plan, up, down and combine."""
 
+import functools
+
 import torch
 import triton.language as tl
 
@@ -25,6 +27,9 @@ try:
 except Exception as error:  # Gluon is experimental, and a new release can break it in any way
     UNBUILDABLE |= dict.fromkeys(("token", "packed", "wide"), repr(error))
 
+# One processor routes for the plan. Beyond this, a launch of its own is faster.
+_MOST_FUSED_LOGITS = 4096
+
 
 class Launches:
     """One layer's operands for one `top_k`, as views that are made once."""
@@ -46,8 +51,7 @@ class Launches:
         logits, routes = self._routes(choice, config)
         if config.kernel == "token":
             assert isinstance(x, torch.Tensor)
-            operands = (x, logits, routes, self.up, self.down.weights)
-            return token.token_layer(*operands, layer.weight_on_input, config.up, config.down)
+            return self._token_layer.run(x, logits, routes, config.up, config.down)
 
         shuffle = None
         if config.kernel == "packed":
@@ -70,6 +74,11 @@ class Launches:
         weights = None if layer.weight_on_input else routes.weights
         return combine(outputs, plan.row_of_pair, weights, *routes.ids.shape)
 
+    @functools.cached_property
+    def _token_layer(self) -> "token.TokenLayer":
+        on_input = self.layer.weight_on_input
+        return token.TokenLayer(self.up, self.down.weights, weight_on_input=on_input)
+
     def _matrix(self, values: Weight | Rows, bias: torch.Tensor | None = None) -> Matrix:
         return as_matrix(values, bias, fp8_type=self.card.architecture >= 89)
 
@@ -83,7 +92,10 @@ class Launches:
                 return router.as_logits(choice), Routes(None, None, expert_map, self.sizes)
             # A sum's order depends on the kernel that it is compiled into.
             fusable = config.kernel != "token" and not self.layer.options.batch_invariant
-            if fusable and variant(tokens, rule.top_k)[2] and rule.num_experts <= 1024:
+            if (
+                fusable
+                and 0 < variant(tokens, rule.top_k)[2] * rule.num_experts <= _MOST_FUSED_LOGITS
+            ):
                 logits, choice = router.as_logits(choice), router.empty_routing(choice)
             else:
                 choice = router.route(choice)

@@ -54,9 +54,12 @@ def _e4m3(a: gl.tensor, b: gl.tensor, j: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _e2m1(word: gl.tensor, j: gl.constexpr) -> gl.tensor:
-    # The product holds the nibble twice: once for its sign, once for the rest.
-    nibbles = word >> j // 2 * 8 & 0x000F000F << j % 2 * 4
-    return nibbles * (0x1040 >> j % 2 * 4) & 0x81C081C0 - 2**32
+    # Two neighbouring codes get their signs and magnitudes the right distance apart at once.
+    sizes, signs = (word << 2, word << 8) if j < 2 else (word >> 6, word)
+    both = gl.inline_asm_elementwise(
+        "lop3.b32 $0, $1, $2, 0x01dc01dc, 0xe4;", "=r,r,r", [sizes, signs], gl.int32, True, 1
+    )
+    return (both if j % 2 else both << 4) & 0x81C081C0 - 2**32
 
 
 @gluon.constexpr_function

@@ -9,6 +9,9 @@ lower: lane 4g + c holds the cth 16 bytes of both gth rows. Warps share a progra
 `mma.sync`, with the token in all its columns, does the dot products of four lanes at a time.
 """
 
+from collections.abc import Hashable
+from typing import Any
+
 import torch
 import triton
 from triton.experimental import gluon
@@ -304,34 +307,38 @@ def _token_down(
         gl.store(out + row + 8 * half, values, (lane % 4 == 0) & (row + 8 * half < layout.rows))
 
 
-def token_layer(
-    x: torch.Tensor,
-    logits: Logits,
-    routes: Routes,
-    up: Projection,
-    down: Matrix,
-    weight_on_input: bool,
-    up_tile: Tile,
-    down_tile: Tile,
-) -> torch.Tensor:
-    """From `logits`, or else from `routes`. A tile's `depth` is the items that a warp holds."""
-    (tokens, width), channels = x.shape, down.layout.value.columns
-    pairs = tokens * routes.sizes.value.top_k
-    hidden, out = x.new_empty(pairs, channels), torch.empty_like(x)
-    _token_up[(pairs, -(-channels // (8 if up.gated else 16)))](
-        x, logits, routes, up, hidden, weight_on_input, up_tile, **_launch_options(up_tile)
-    )
-    _token_down[(tokens, -(-width // 16))](
-        hidden,
-        logits,
-        routes,
-        down,
-        out,
-        not weight_on_input,
-        down_tile,
-        **_launch_options(down_tile),
-    )
-    return out
+class TokenLayer:
+    """One layer's two launches. A tile's `depth` is the items that a warp holds at once."""
+
+    def __init__(self, up: Projection, down: Matrix, *, weight_on_input: bool) -> None:
+        self.up, self.down, self.weight_on_input = up, down, weight_on_input
+        self._compiled: dict[Hashable, Any] = {}
+
+    def run(
+        self, x: torch.Tensor, logits: Logits, routes: Routes, up_tile: Tile, down_tile: Tile
+    ) -> torch.Tensor:
+        """From `logits`, or else from `routes`. Every tensor is `dense`."""
+        (tokens, width), channels = x.shape, self.down.layout.value.columns
+        pairs = tokens * self.up.top_k.value
+        hidden, out = x.new_empty(pairs, channels), torch.empty_like(x)
+        up_grid = (pairs, -(-channels // (8 if self.up.gated else 16)), 1)
+        up = (x, logits, routes, self.up, hidden, self.weight_on_input, up_tile)
+        down_grid = (tokens, -(-width // 16), 1)
+        down = (hidden, logits, routes, self.down, out, not self.weight_on_input, down_tile)
+
+        # Triton's own look-up takes longer than these kernels run. A contest is never freed.
+        varying = (x, logits.raw, logits.bias, logits.ids, routes.ids, routes.weights)
+        dtypes = [None if tensor is None else tensor.dtype for tensor in varying]
+        key = (id(logits.contest), up_tile, down_tile, *dtypes)
+        if compiled := self._compiled.get(key):
+            compiled[0][up_grid](*up)
+            compiled[1][down_grid](*down)
+        else:
+            self._compiled[key] = (
+                _token_up[up_grid](*up, **_launch_options(up_tile)),
+                _token_down[down_grid](*down, **_launch_options(down_tile)),
+            )
+        return out
 
 
 def _launch_options(tile: Tile) -> dict[str, int]:
