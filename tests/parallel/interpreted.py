@@ -1,5 +1,6 @@
 """The one-sided transport's real kernels on the CPU: Triton's interpreter over shared memory."""
 
+import functools
 import tempfile
 import time
 
@@ -9,6 +10,14 @@ from moekit.parallel import register_transport
 from moekit.parallel.one_sided import OneSided
 
 NAME = "one-sided-interpreted"
+
+
+@functools.cache
+def mend_once():
+    """For the experts' kernels. The transport's need no mending."""
+    from tests.kernels.interpreter import mend
+
+    mend()
 
 
 @register_transport

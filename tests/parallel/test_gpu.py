@@ -200,3 +200,17 @@ def absent_peer():
 
 def test_one_sided_gives_up_on_an_absent_peer_inside_a_graph(cards):
     cards["shared"].run(absent_peer)
+
+
+def stuck_stream():
+    _, spread = layers(over_world("low-latency", max_tokens=CAPACITY, timeout=0.5))
+    spread(rows(8))
+    spread.check()
+    torch.cuda._sleep(3 * 10**9)  # cycles: 1.5 s or more, like a collective that awaits a peer
+    with pytest.raises(MoEError, match=r"lost a peer.* timeout of 0\.5 s"):
+        spread.check()
+    spread.close()
+
+
+def test_check_aborts_nccl_when_the_stream_is_stuck(cards):
+    cards["nccl"].run(stuck_stream, last=True)

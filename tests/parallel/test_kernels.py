@@ -30,12 +30,15 @@ def assembly(arch):
     compiled, run = [], triton.JITFunction.run
 
     def compile_only(kernel, *arguments, warmup, **keywords):
-        compiled.append(run(kernel, *arguments, warmup=True, **keywords).asm["ptx"])
+        built = run(kernel, *arguments, warmup=True, **keywords)
+        for value, kind in zip(arguments, built.src.signature.values(), strict=True):
+            assert kind != "i32" or value < 2**31, "the launch would overflow an argument"
+        compiled.append(built.asm["ptx"])
 
     numbers, lost = torch.zeros(2, dtype=torch.int64), torch.zeros(1, dtype=torch.int32)
     rows, wanted = torch.zeros(2, 8, 7168, dtype=torch.bfloat16), torch.ones(2, 8, dtype=torch.bool)
     with mock.patch.object(triton.JITFunction, "run", compile_only):
-        exchange.push_rows(rows, wanted, numbers, lost, 512)
+        exchange.push_rows(rows, wanted, numbers, lost, 2**33)
         exchange.push_rows(torch.zeros(8, 3600, dtype=torch.int32), wanted, numbers, lost, 512)
         exchange.signal(numbers, numbers, lost, 8, 3)
         exchange.wait(numbers, numbers, lost, 60.0)

@@ -4,10 +4,12 @@ import pytest
 import torch
 from torch import distributed
 
-from moekit import Routing
+from benchmarks import wire
+from moekit import Routing, quantize_rows
 from tests.parallel import interpreted
 from tests.parallel.cases import (
     COLLECTIVE_TRANSPORTS,
+    assert_close,
     assert_same_output,
     over_world,
     pair,
@@ -76,3 +78,45 @@ def holes_and_repeats(dispatch):
 @pytest.mark.parametrize("dispatch", TRANSPORTS)
 def test_holes_add_nothing_and_repeated_ids_add_up(worlds, dispatch):
     worlds[3].run(holes_and_repeats, dispatch)
+
+
+@pytest.mark.parametrize(
+    ("dispatch", "once_a_rank", "control"),
+    [
+        ("all-gather", False, (24, 0)),
+        ("low-latency", False, (0, 0)),
+        ("all-to-all", True, (48, 0)),
+        ("one-sided", True, (24, 24)),
+    ],
+)
+def test_bytes_on_the_wire_are_the_documented_ones(worlds, dispatch, once_a_rank, control):
+    outward, back, _ = zip(
+        *worlds[4].run(wire.count, dispatch, "fp8-group128", 6, 256), strict=True
+    )
+    copies = 0
+    for rank in range(4):
+        torch.manual_seed(rank)
+        for owners in (wire.route(6).ids // 64).tolist():
+            copies += len(set(owners if once_a_rank else range(4)) - {rank})
+    assert (copies < 4 * 6 * 3) == once_a_rank
+    packet = 352  # 256 codes, 2 scales, 8 ids and 8 weights, padded to 32 bytes
+    assert sum(outward) == copies * packet + 4 * control[0]
+    assert sum(back) == copies * 512 + 4 * control[1]
+
+
+def with_backend(dispatch, backend):
+    interpreted.mend_once()
+    for wire_format in ("none", "fp8-group32"):
+        parallel = over_world(dispatch, max_tokens=4, wire_format=wire_format)
+        sizes = {"experts": 4, "top_k": 2, "hidden": 64, "intermediate": 32, "shared": None}
+        whole, spread = pair(parallel, options={"backend": backend}, whole_backend="cpu", **sizes)
+        x = tokens(1 + 2 * distributed.get_rank(), 64)
+        found, routing = spread(x, return_routing=True)
+        rows = x if wire_format == "none" else quantize_rows(x, wire_format)
+        assert_close(found, whole.experts(rows, routing))
+
+
+@pytest.mark.parametrize("dispatch", TRANSPORTS)
+@pytest.mark.parametrize("backend", ["reference", "triton"])
+def test_every_backend_reads_rows_where_a_transport_leaves_them(worlds, dispatch, backend):
+    worlds[2].run(with_backend, dispatch, backend)

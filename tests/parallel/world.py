@@ -59,8 +59,8 @@ class World:
             theirs.close()
             self._ranks.append((process, mine))
 
-    def run(self, case, *arguments, may_die=()):
-        """`case(*arguments)` on every rank. After a failure, the next case gets new ranks."""
+    def run(self, case, *arguments, may_die=(), last=False):
+        """`case(*arguments)` on every rank. A failure, or the `last` case, ends the ranks."""
         if not self._ranks:
             self.start()
         for _, connection in self._ranks:
@@ -76,7 +76,7 @@ class World:
             results.append(result)
             if failure:
                 failures.append(f"rank {rank}: {failure}")
-        if failures or may_die:
+        if failures or may_die or last:
             self.stop()
         assert not failures, "\n".join(failures)
         return results

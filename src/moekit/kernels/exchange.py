@@ -27,7 +27,7 @@ def _push_rows(
     wanted: tl.tensor,
     addresses: tl.tensor,
     lost: tl.tensor,
-    offset: int,
+    offset: tl.int64,  # to Triton, `int` would mean 32 bits
     rank_stride: int,
     wanted_stride: int,
     width: tl.constexpr,
@@ -58,7 +58,7 @@ def _signal(
 
 @triton.jit(do_not_specialize=["patience"])
 def _wait(
-    flags: tl.tensor, epochs: tl.tensor, lost: tl.tensor, counts: tl.tensor, patience: int
+    flags: tl.tensor, epochs: tl.tensor, lost: tl.tensor, counts: tl.tensor, patience: tl.int64
 ) -> None:
     peer = tl.program_id(0)
     wanted = tl.load(epochs + peer) << COUNT_BITS
@@ -110,10 +110,11 @@ def push_rows(
     ranks, tokens = wanted.shape
     if tokens:
         rank_stride = tokens if rows.dim() == 3 else 0
-        _push_rows[tokens, ranks](
-            *(rows.contiguous(), wanted.contiguous().view(torch.uint8), addresses, lost),
-            *(offset, rank_stride, tokens, rows.shape[-1], BLOCK),
-        )
+        with torch.cuda.device_of(rows):
+            _push_rows[tokens, ranks](
+                *(rows.contiguous(), wanted.contiguous().view(torch.uint8), addresses, lost),
+                *(offset, rank_stride, tokens, rows.shape[-1], BLOCK),
+            )
 
 
 def signal(
@@ -121,15 +122,17 @@ def signal(
 ) -> None:
     """Begin the next epoch, and raise the flag at `offset` in every peer's buffer."""
     count = min(count, LARGEST_COUNT.value)
-    _signal[(len(addresses),)](addresses, epochs, lost, offset, count, num_warps=1)
+    with torch.cuda.device_of(lost):
+        _signal[(len(addresses),)](addresses, epochs, lost, offset, count, num_warps=1)
 
 
 def wait(
     flags: torch.Tensor, epochs: torch.Tensor, lost: torch.Tensor, timeout: float
 ) -> torch.Tensor:
     """Hold the stream until `[ranks]` flags reach this epoch, and give their counts."""
-    counts = torch.empty_like(flags)
-    _wait[(len(flags),)](flags, epochs, lost, counts, int(min(timeout, 1e9) * 1e9), num_warps=1)
+    counts, patience = torch.empty_like(flags), int(min(timeout, 1e9) * 1e9)
+    with torch.cuda.device_of(lost):
+        _wait[(len(flags),)](flags, epochs, lost, counts, patience, num_warps=1)
     return counts
 
 
@@ -140,7 +143,8 @@ def sum_rows(
     (tokens, top_k), width = places.shape, rows.shape[1]
     output = rows.new_empty(tokens, width)
     weights = None if weights is None else weights.contiguous()
-    _sum_rows[tokens, triton.cdiv(width, BLOCK)](
-        rows.contiguous(), places.contiguous(), weights, output, width, top_k, BLOCK
-    )
+    with torch.cuda.device_of(rows):
+        _sum_rows[tokens, triton.cdiv(width, BLOCK)](
+            rows.contiguous(), places.contiguous(), weights, output, width, top_k, BLOCK
+        )
     return output

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
 
@@ -52,12 +53,19 @@ class Ranks(Spread):
         self.parallel = parallel
         self.share = share
         self._placement = parallel._first_placement(share.whole_experts)
-        self._expert_peers, self._tensor_peers = (
-            None if group is None else parallel._pool.peers(group, parallel.timeout)
-            for group in (parallel.expert_group, parallel.tensor_group)
-        )
         self._directory: Directory | None = None
         self._transports: dict[Hashable, tuple[Key, Transport]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_directory": None, "_transports": {}}
+
+    @property
+    def _expert_peers(self) -> Peers | None:
+        return self.parallel._peers(self.parallel.expert_group)
+
+    @property
+    def _tensor_peers(self) -> Peers | None:
+        return self.parallel._peers(self.parallel.tensor_group)
 
     def steps(
         self, experts: Experts, rows: torch.Tensor, routing: Routing, *, routes: bool, lane: int
@@ -99,7 +107,15 @@ class Ranks(Spread):
 
     def total(self, experts: Experts, partial: torch.Tensor) -> torch.Tensor:
         peers = self._tensor_peers
-        if peers is None or not partial.numel():
+        if peers is None:
+            return partial
+        if partial.is_cpu:  # where the check costs no sync, and a mismatch would crash gloo
+            counts = peers.all_gather(torch.tensor(len(partial)))().tolist()
+            if len(set(counts)) > 1:
+                raise MoEError(
+                    f"the tensor group's ranks passed {counts} tokens; expected the same"
+                )
+        if not partial.numel():
             return partial
         if experts.options.batch_invariant:
             # A ring adds in an order that depends on a value's position in the batch.
@@ -220,18 +236,21 @@ class Ranks(Spread):
     ) -> None:
         backend, device = experts._backend(), self.device(experts)
 
-        def holes(count: int, slots: int) -> Routing:
+        def holes(count: int, slots: int, expected_rows: int | None = None) -> Routing:
             ids = torch.full((count, slots), -1, dtype=torch.int32, device=device)
-            return Routing(ids, ids.float())
+            return Routing(ids, ids.float(), expected_rows=expected_rows)
 
         sizes = backend.warmup_sizes(tokens, top_k)
         if self._expert_peers is not None:
             transport = self._transport(experts, top_k, dtype, routes, 0)
             rows, slots = transport.most_rows(transport.channel, tokens * (top_k if routes else 1))
-            for count in backend.warmup_sizes(rows, slots):
-                experts(
-                    transport.wire.rows(transport.wire.blank(count, device)), holes(count, slots)
-                )
+            counts = backend.warmup_sizes(rows, slots)
+            # Kernels follow both how many rows arrive and how many of their routes are live.
+            for count in [rows] if transport.fixed_capacity else counts:
+                received = transport.wire.rows(transport.wire.blank(count, device))
+                for live in counts:
+                    if live <= count:
+                        experts(received, holes(count, slots, live * slots))
             # Backends differ between ranks, and every rank must make the same exchanges.
             most = min(tokens, self.parallel.max_tokens) if transport.fixed_capacity else tokens
             sizes = sorted({most, *(1 << power for power in range(most.bit_length()))})

@@ -16,6 +16,7 @@ from moekit.errors import (
     require_number,
 )
 from moekit.formats.format import Format
+from moekit.parallel.peers import Peers
 from moekit.parallel.placement import Placement, deal, first_placement
 from moekit.parallel.registry import Pool, transport_named
 from moekit.parallel.share import Share
@@ -106,6 +107,9 @@ class Parallel:
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         return self  # process groups cannot be copied
+
+    def _peers(self, group: distributed.ProcessGroup | None) -> Peers | None:
+        return None if group is None else self._pool.peers(group, self.timeout)
 
     def _dispatch(self) -> str:
         return self._overrides[-1] if self._overrides else self.dispatch
