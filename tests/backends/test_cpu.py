@@ -48,6 +48,23 @@ def test_large_fp32_matrices_with_and_without_onednn(tokens, onednn, monkeypatch
     assert error_against_reference(weights, x, routing) < TOLERANCE[torch.float32]
 
 
+@pytest.mark.parametrize("ids", [[3, 1], [1, 1], [-1, 2], [2, 4]], ids=str)
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {},
+        {"weight_on_input": True},
+        {"input_format": "mxfp8"},
+        {"expert_map": torch.tensor([3, 0, 1, 2])},
+    ],
+    ids=["plain", "weight_on_input", "input_format", "expert_map"],
+)
+def test_one_token_takes_its_shortcut_only_where_that_is_right(arguments, ids):
+    weights = random_weights(dtype=torch.float32, bias=True)
+    x, routing = random_rows(1, dtype=torch.float32), routing_of([ids], [[0.25, 2]])
+    assert error_against_reference(weights, x, routing, **arguments) < TOLERANCE[torch.float32]
+
+
 @pytest.mark.parametrize("input_format", ["fp8-tensor", "nvfp4"])
 def test_a_dynamic_scale_spans_the_routes_of_every_expert(input_format):
     weights, x = random_weights(dtype=torch.float32), random_rows(300, dtype=torch.float32)

@@ -40,6 +40,9 @@ class CpuBackend(Backend):
         return None
 
     def run(self, x: Rows, routing: Routing) -> torch.Tensor:
+        if x.shape[0] == 1 and isinstance(x, torch.Tensor):
+            if (output := self._one_token(x, routing)) is not None:
+                return output
         return in_chunks(self._sum, x, routing, self._chunk(routing.ids.shape[1]))
 
     def routes(self, x: Rows, routing: Routing) -> torch.Tensor:
@@ -56,6 +59,18 @@ class CpuBackend(Backend):
 
     def _chunk(self, top_k: int) -> int:
         return tokens_per_chunk(self._bytes_per_token(top_k))
+
+    def _one_token(self, x: torch.Tensor, routing: Routing) -> torch.Tensor | None:
+        """Decode without grouping and scattering, a tenth of its time, where neither is needed."""
+        layer, [ids] = self.description, routing.ids.tolist()
+        if layer.expert_map is not None or layer.named_input_format or layer.weight_on_input:
+            return None
+        batch = dict.fromkeys(ids, 1)
+        if len(batch) < len(ids) or min(ids) < 0 or max(ids) >= layer.local_experts:
+            return None
+        with without_autocast(x.device):
+            outputs = self._run_batch(batch, x.expand(len(ids), -1), None)
+            return routing.weights.float().mm(outputs).to(x.dtype)
 
     def _sum(self, x: Rows, routing: Routing) -> torch.Tensor:
         total = torch.zeros(x.shape, dtype=torch.float32, device="cpu")
