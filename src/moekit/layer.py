@@ -333,7 +333,7 @@ class MoE(torch.nn.Module):
         self.router._raise_fault()
 
     def close(self) -> None:
-        """Release what the layer holds besides its weights. It never waits for a peer."""
+        """Release what the layer holds besides its weights. It works after a peer has died."""
         self.experts.__dict__.pop("_chosen", None)
         if self.spread is not None:
             self.spread.close()
