@@ -272,7 +272,8 @@ def test_deepseek_v4_loads_from_its_published_names(expert_dtype, tmp_path):
         if ".experts." in module and expert_dtype != "fp8":
             data, exponents, values = writers.random_mxfp4(*weight.shape)
             scale = exponents.view(torch.float8_e8m0fnu)
-            return {"weight": data.view(torch.int8), "scale": scale}, values
+            dtype = torch.int8 if expert_dtype else torch.float4_e2m1fn_x2
+            return {"weight": data.view(dtype), "scale": scale}, values
         if "experts." in module or module.endswith(("wq_a", "wq_b", "wo_a", "wo_b")):
             data, scale, values = writers.fp8_blocks(weight, powers_of_two=True)
             return {"weight": data, "scale": scale.to(torch.float8_e8m0fnu)}, values

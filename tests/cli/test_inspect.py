@@ -53,6 +53,15 @@ def test_its_memory_is_the_loaded_model_s(source, tmp_path, moekit_command):
     assert summary["total_bytes"] == sum(tensor.nbytes for tensor in model.state_dict().values())
 
 
+def test_it_never_asks_for_a_tensor_s_values(folder, moekit_command, monkeypatch):
+    def headers_alone(path, framework):
+        file = safe_open(path, framework)
+        return types.SimpleNamespace(keys=file.keys, get_slice=file.get_slice)
+
+    monkeypatch.setattr("moekit.checkpoints.source.safe_open", headers_alone)
+    assert summary_of(moekit_command, folder)["num_experts"] == 8
+
+
 def test_a_hub_model_s_weights_are_not_downloaded(folder, tmp_path, moekit_command, monkeypatch):
     expected = summary_of(moekit_command, folder)
     remote = safe_open((folder / "model.safetensors").rename(tmp_path / "remote"), "pt")

@@ -9,7 +9,7 @@ from moekit.checkpoints.dialects import find_scheme
 from moekit.checkpoints.dialects.scheme import Dialect, Scheme
 from moekit.checkpoints.families import Architecture
 from moekit.checkpoints.matrices import read_weight
-from moekit.checkpoints.stored import DATA_PARTS, Modules, Stored, as_header
+from moekit.checkpoints.stored import DATA_PARTS, Modules, Stored
 from moekit.errors import FLOAT_DTYPES, MoEError
 from moekit.formats.format import GROUP_SIZES, Format
 from moekit.formats.groups import count_groups
@@ -66,14 +66,15 @@ class Separate(Projection):
         # Experts that look alike need one check between them, and there can be tens of thousands.
         checked: dict[object, set[str]] = {}
         for stored in experts:
-            stored.take(stored.spelling(data, *DATA_PARTS))
-            scheme = find_scheme(dialect, stored)
-            tensors = ((part, stored[part]) for part in sorted(stored.names))
+            outline = stored.headers()
+            outline.take(stored.spelling(data, *DATA_PARTS))
+            scheme = find_scheme(dialect, outline)
+            tensors = ((part, outline[part]) for part in sorted(stored.names))
             look = (scheme, *((part, tensor.dtype, tensor.shape) for part, tensor in tensors))
             if look not in checked:
-                self.headers.append(read_weight(stored.viewed(as_header), scheme, self.shape))
+                self.headers.append(read_weight(outline, scheme, self.shape))
                 if layout.biases:
-                    stored.take("bias", FLOAT_DTYPES, self.shape[:1])
+                    outline.take("bias", FLOAT_DTYPES, self.shape[:1])
                 checked[look] = stored.used
             stored.used |= checked[look]
             self.modules.append((stored, scheme))

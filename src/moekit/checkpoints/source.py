@@ -29,6 +29,7 @@ _DTYPES = {
     "I16": torch.int16,
     "I32": torch.int32,
     "I64": torch.int64,
+    "F4": torch.float4_e2m1fn_x2,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
     "F8_E8M0": torch.float8_e8m0fnu,
@@ -59,14 +60,28 @@ class Checkpoint(Mapping[str, torch.Tensor]):
             self._shards = dict.fromkeys(self._file(SINGLE_FILE).keys(), SINGLE_FILE)
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        shard = self._shards[name]
-        if shard in self._unchecked:
-            self._check_listing(shard)
+        if self._headers_only:
+            return self.header(name)
         try:
-            tensor = self._file(shard).get_tensor(name)
+            return self._file_of(name).get_tensor(name)
         except (SafetensorError, RuntimeError) as error:
-            raise MoEError(f"cannot read tensor {name} of {self.folder / shard}: {error}") from None
-        return tensor.to("meta") if self._headers_only else tensor
+            path = self.folder / self._shards[name]
+            raise MoEError(f"cannot read tensor {name} of {path}: {error}") from None
+
+    def header(self, name: str) -> torch.Tensor:
+        """On the meta device. Even a mere view would read the tensor's first pages from disk."""
+        file = self._file_of(name)
+        dtype: str
+        if isinstance(file, _RemoteHeader):
+            dtype, shape = file.entries[name].dtype, list(file.entries[name].shape)
+        else:
+            entry = file.get_slice(name)
+            dtype, shape = entry.get_dtype(), entry.get_shape()
+        if dtype not in _DTYPES:
+            raise MoEError(f"tensor {name} has dtype {dtype}, which moekit cannot read")
+        if dtype == "F4":  # the header counts values, and torch counts pairs
+            shape[-1] //= 2
+        return torch.empty(shape, dtype=_DTYPES[dtype], device="meta")
 
     def __contains__(self, name: object) -> bool:
         return name in self._shards
@@ -115,6 +130,12 @@ class Checkpoint(Mapping[str, torch.Tensor]):
             )
         del self._unchecked[shard]
 
+    def _file_of(self, name: str) -> Any:
+        shard = self._shards[name]
+        if shard in self._unchecked:
+            self._check_listing(shard)
+        return self._file(shard)
+
     def _file(self, shard: str) -> Any:
         if shard not in self._open:
             self._open[shard] = self._open_file(shard)
@@ -140,23 +161,15 @@ class Checkpoint(Mapping[str, torch.Tensor]):
 
 
 class _RemoteHeader:
-    """The part of `safe_open`'s interface that a header alone can answer."""
+    """A shard that is still on the hub."""
 
     def __init__(self, repository: str, shard: str, revision: str) -> None:
         from huggingface_hub import parse_safetensors_file_metadata
 
-        self._entries = parse_safetensors_file_metadata(
-            repository, shard, revision=revision
-        ).tensors
+        self.entries = parse_safetensors_file_metadata(repository, shard, revision=revision).tensors
 
     def keys(self) -> list[str]:
-        return list(self._entries)
-
-    def get_tensor(self, name: str) -> torch.Tensor:
-        entry = self._entries[name]
-        if entry.dtype not in _DTYPES:
-            raise MoEError(f"tensor {name} has dtype {entry.dtype}, which moekit cannot read")
-        return torch.empty(entry.shape, dtype=_DTYPES[entry.dtype], device="meta")
+        return list(self.entries)
 
 
 def find_folder(source: Source) -> tuple[Path, str | None]:

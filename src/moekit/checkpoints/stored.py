@@ -7,6 +7,7 @@ from typing import Self
 
 import torch
 
+from moekit.checkpoints.source import Checkpoint
 from moekit.errors import FLOAT_DTYPES, MoEError, require_tensor
 
 Tensors = Mapping[str, torch.Tensor]
@@ -28,16 +29,27 @@ class Stored:
     tensors: Tensors
     names: dict[str, str]  # each part's key in `tensors`
     views: tuple[Callable[[str, torch.Tensor], torch.Tensor], ...] = ()
+    headers_only: bool = False
     used: set[str] = field(default_factory=set)
 
     def viewed(self, view: Callable[[str, torch.Tensor], torch.Tensor]) -> Self:
         """The same module, with `view(part, tensor)` applied to whatever is read."""
         return replace(self, views=(*self.views, view))
 
+    def headers(self) -> Self:
+        """The same module, with every tensor on the meta device."""
+        return replace(self, headers_only=True)
+
     def __getitem__(self, part: str) -> torch.Tensor:
         if part not in self.names:
             raise MoEError(f"tensor {join_name(self.name, part)} is missing")
-        tensor = self.tensors[self.names[part]]
+        name = self.names[part]
+        if not self.headers_only:
+            tensor = self.tensors[name]
+        elif isinstance(self.tensors, Checkpoint):
+            tensor = self.tensors.header(name)
+        else:
+            tensor = self.tensors[name].detach().to("meta")
         for view in self.views:
             tensor = view(part, tensor)
         return tensor
@@ -119,8 +131,3 @@ def join_name(module: str, part: str) -> str:
     if _STACKED.fullmatch(module):
         return module if part == "weight" else f"{module}_{part}"
     return f"{module}.{part}"
-
-
-def as_header(part: str, tensor: torch.Tensor) -> torch.Tensor:
-    """A view for `Stored.viewed` that reads no values."""
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
