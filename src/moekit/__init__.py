@@ -12,6 +12,7 @@ from moekit.experts import Experts
 from moekit.explanation import explain
 from moekit.formats.format import Format
 from moekit.formats.tensors import QuantizedRows, QuantizedWeight, quantize, quantize_rows
+from moekit.integrations.transformers import register_with_transformers
 from moekit.layer import MoE
 from moekit.options import Options
 from moekit.parallel.settings import Parallel
@@ -37,4 +38,5 @@ __all__ = [
     "patch",
     "quantize",
     "quantize_rows",
+    "register_with_transformers",
 ]

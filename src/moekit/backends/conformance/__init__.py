@@ -1,0 +1,58 @@
+"""A check that a backend computes what the reference does, for every layer that it accepts."""
+
+import fnmatch
+
+import torch
+
+from moekit.backends.conformance.cases import CASES, Case
+from moekit.backends.conformance.trial import Trial
+from moekit.backends.interface import Backend
+from moekit.backends.selector import backend_named, require_backend
+from moekit.errors import MoEError, require_instance
+
+
+def check_backend(
+    backend: type[Backend] | str, *, device: torch.device | str = "cpu", only: str = "*"
+) -> dict[str, str]:
+    """Each case's outcome: "passed", or "declined: " and the reason.
+
+    It raises a `MoEError` that lists the cases that failed, or if the backend declines them all.
+
+    Args:
+        backend: a class, which need not be registered, or a name.
+        device: where the layers are built.
+        only: a shell pattern for the names of the cases to run, such as "format/*".
+    """
+    backend = backend_named(backend) if isinstance(backend, str) else backend
+    require_backend(backend)
+    require_instance("only", only, str)
+    if not (names := fnmatch.filter(CASES, only)):
+        raise MoEError(f"only is {only!r}; expected it to match some of {', '.join(CASES)}")
+    device = torch.empty(0, device=device).device  # with its index
+    outcomes, failures = {}, {}
+    for name in names:
+        try:
+            with torch.no_grad():
+                outcomes[name] = _outcome(backend, CASES[name], device)
+        except Exception as error:  # a crash fails one case, and the others still say their part
+            failures[name] = error
+    if failures:
+        lines = [f"\n  {name}: {type(error).__name__}: {error}" for name, error in failures.items()]
+        message = f"backend {backend.name!r} fails {len(lines)} of {len(names)} cases:"
+        raise MoEError(message + "".join(lines)) from next(iter(failures.values()))
+    if "passed" not in outcomes.values():
+        reasons = "; ".join(dict.fromkeys(outcomes.values()))
+        raise MoEError(f"backend {backend.name!r} ran no case on {device}: {reasons}")
+    return outcomes
+
+
+def _outcome(backend: type[Backend], case: Case, device: torch.device) -> str:
+    """The case runs on the first of its layers that the backend accepts."""
+    reasons = []
+    for layer in case.layers():
+        description = layer.describe(backend.name, device)
+        if (reason := backend.declines(description, device)) is None:
+            excuse = case.check(Trial(backend(description), layer.dtype))
+            return "passed" if excuse is None else f"declined: {excuse}"
+        reasons.append(reason)
+    return f"declined: {'; '.join(dict.fromkeys(reasons))}"
