@@ -50,9 +50,9 @@ def _outcome(backend: type[Backend], case: Case, device: torch.device) -> str:
     """The case runs on the first of its layers that the backend accepts."""
     reasons = []
     for layer in case.layers():
-        description = layer.describe(backend.name, device)
-        if (reason := backend.declines(description, device)) is None:
-            excuse = case.check(Trial(backend(description), layer.dtype))
+        outline = layer.describe(backend.name, torch.device("meta"))
+        if (reason := backend.declines(outline, device)) is None:
+            excuse = case.check(Trial(backend(layer.describe(backend.name, device)), layer.dtype))
             return "passed" if excuse is None else f"declined: {excuse}"
         reasons.append(reason)
     return f"declined: {'; '.join(dict.fromkeys(reasons))}"

@@ -23,7 +23,7 @@ class Case:
 
     def layers(self) -> Iterator[Layer]:
         """Those with the tightest bound come first."""
-        formats = itertools.product(("none", "auto"), (None, *WEIGHT_FORMATS))
+        formats = itertools.product(("none", *ROW_FORMATS, "auto"), (None, *WEIGHT_FORMATS))
         fields: list[dict[str, Any]]
         fields = [{"input_format": rows, "format": weights} for rows, weights in formats]
         if "format" not in self.fixed:

@@ -22,8 +22,9 @@ def one_size(trial: Trial) -> None:
 
 
 def past_the_clamps(trial: Trial) -> None:
+    """With rows that FP8 holds exactly, since a steep gate would magnify their rounding."""
     for size in (1, 8):
-        trial.compare(size * trial.rows(_FEW), trial.routing(_FEW))
+        trial.compare(size * trial.rows(_FEW).sign(), trial.routing(_FEW))
 
 
 def holes(trial: Trial) -> None:

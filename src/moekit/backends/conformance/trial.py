@@ -49,12 +49,9 @@ class Layer:
         generator = torch.Generator().manual_seed(0)
 
         def weight(rows: int, columns: int) -> Weight:
-            values = torch.randn(EXPERTS, rows, columns, generator=generator) * columns**-0.5
-            # Magnitudes vary by expert, row, block and group, so that a wrong scale index shows.
-            for dimension, run in ((0, 1), (1, 1), (1, 128), (2, 16), (2, 128)):
-                factors = 2 ** (torch.rand(values.shape[dimension], generator=generator) - 0.5)
-                values.transpose(dimension, 2).mul_(factors[torch.arange(len(factors)) // run])
-            values = values.to(device, self.dtype)
+            values = torch.empty(EXPERTS, rows, columns, dtype=self.dtype, device=device)
+            if not values.is_meta:
+                values.copy_(_varied(values.shape, generator))
             if self.format is not None:
                 return quantize(values, self.format)
             return values.mT.contiguous().mT if self.storage == "transposed" else values
@@ -92,6 +89,15 @@ class Layer:
                 batch_invariant=self.batch_invariant,
             ),
         )
+
+
+def _varied(shape: torch.Size, generator: torch.Generator) -> torch.Tensor:
+    """Magnitudes vary by expert, row, block and group, so that a wrong scale index shows."""
+    values = torch.randn(shape, generator=generator) * shape[2] ** -0.5
+    for dimension, run in ((0, 1), (1, 1), (1, 128), (2, 16), (2, 128)):
+        factors = 2 ** (torch.rand(shape[dimension], generator=generator) - 0.5)
+        values.transpose(dimension, 2).mul_(factors[torch.arange(len(factors)) // run])
+    return values
 
 
 class Trial:

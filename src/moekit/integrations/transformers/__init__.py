@@ -2,6 +2,7 @@
 
 import functools
 
+from moekit.backends.selector import require_known
 from moekit.errors import MoEError, require_instance
 from moekit.integrations.transformers.forward import experts_forward
 from moekit.options import Options
@@ -14,6 +15,7 @@ def register_with_transformers(*, name: str = "moekit", options: Options = Optio
     """
     require_instance("name", name, str)
     require_instance("options", options, Options)
+    require_known(options.backend)
     try:
         from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
         from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
