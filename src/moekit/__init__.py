@@ -1,42 +1,66 @@
 """The Mixture-of-Experts layer of an LLM, for inference.
 
 The names in `__all__` are the public API. Submodules are private unless the manual names them.
+
+Each name is imported at its first use. So the command can catch Ctrl-C before torch loads, and a
+server whose plug-in is switched off loads nothing of moekit but the switch.
 """
 
-from moekit.activation import Activation
-from moekit.checkpoints.layers import load_layer
-from moekit.checkpoints.models import load_model
-from moekit.checkpoints.patching import patch
-from moekit.errors import MoEError
-from moekit.experts import Experts
-from moekit.explanation import explain
-from moekit.formats.format import Format
-from moekit.formats.tensors import QuantizedRows, QuantizedWeight, quantize, quantize_rows
-from moekit.integrations.transformers import register_with_transformers
-from moekit.layer import MoE
-from moekit.options import Options
-from moekit.parallel.settings import Parallel
-from moekit.router import Router
-from moekit.routing import Routing
+import importlib
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
-__all__ = [
-    "Activation",
-    "Experts",
-    "Format",
-    "MoE",
-    "MoEError",
-    "Options",
-    "Parallel",
-    "QuantizedRows",
-    "QuantizedWeight",
-    "Router",
-    "Routing",
-    "explain",
-    "load_layer",
-    "load_model",
-    "patch",
-    "quantize",
-    "quantize_rows",
-    "register_with_transformers",
-]
+
+_MODULES = {
+    "Activation": "activation",
+    "Experts": "experts",
+    "Format": "formats.format",
+    "MoE": "layer",
+    "MoEError": "errors",
+    "Options": "options",
+    "Parallel": "parallel.settings",
+    "QuantizedRows": "formats.tensors",
+    "QuantizedWeight": "formats.tensors",
+    "Router": "router",
+    "Routing": "routing",
+    "explain": "explanation",
+    "load_layer": "checkpoints.layers",
+    "load_model": "checkpoints.models",
+    "patch": "checkpoints.patching",
+    "quantize": "formats.tensors",
+    "quantize_rows": "formats.tensors",
+    "register_with_transformers": "integrations.transformers",
+}
+
+if TYPE_CHECKING:
+    from moekit.activation import Activation as Activation
+    from moekit.checkpoints.layers import load_layer as load_layer
+    from moekit.checkpoints.models import load_model as load_model
+    from moekit.checkpoints.patching import patch as patch
+    from moekit.errors import MoEError as MoEError
+    from moekit.experts import Experts as Experts
+    from moekit.explanation import explain as explain
+    from moekit.formats.format import Format as Format
+    from moekit.formats.tensors import QuantizedRows as QuantizedRows
+    from moekit.formats.tensors import QuantizedWeight as QuantizedWeight
+    from moekit.formats.tensors import quantize as quantize
+    from moekit.formats.tensors import quantize_rows as quantize_rows
+    from moekit.integrations.transformers import (
+        register_with_transformers as register_with_transformers,
+    )
+    from moekit.layer import MoE as MoE
+    from moekit.options import Options as Options
+    from moekit.parallel.settings import Parallel as Parallel
+    from moekit.router import Router as Router
+    from moekit.routing import Routing as Routing
+else:
+    __all__ = list(_MODULES)
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'moekit' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"moekit.{_MODULES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_MODULES})

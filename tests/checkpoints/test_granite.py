@@ -38,14 +38,14 @@ def run(*arguments):
 @pytest.fixture(scope="module")
 def nvfp4(tmp_path_factory):
     folder = tmp_path_factory.mktemp("granite") / "nvfp4"
-    run("-m", "moekit.cli", "quantize", GRANITE, folder, "--format", "nvfp4")
+    run("-m", "moekit", "quantize", GRANITE, folder, "--format", "nvfp4")
     yield folder
     shutil.rmtree(folder)
 
 
 def test_granite_in_nvfp4_answers_correctly(nvfp4):
     question = "What is the capital of France?"
-    out = run("-m", "moekit.cli", "generate", nvfp4, question, "--max-new-tokens", "10")
+    out = run("-m", "moekit", "generate", nvfp4, question, "--max-new-tokens", "10")
     assert "Paris" in out and "nvfp4" in out
 
 

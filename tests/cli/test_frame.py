@@ -1,5 +1,8 @@
 """What every command has in common."""
 
+import subprocess
+import sys
+
 import pytest
 
 import moekit
@@ -50,3 +53,18 @@ def test_ctrl_c_stops_cleanly(folder, moekit_command, monkeypatch):
     monkeypatch.setattr(moekit.MoE, "forward", interrupt)
     status, _, error = moekit_command("generate", folder, "Hi")
     assert (status, error.strip()) == (130, "moekit: stopped")
+
+
+def test_ctrl_c_stops_cleanly_while_torch_is_imported():
+    program = """
+import runpy, signal, sys
+
+def interrupt(event, arguments):
+    if event == "import" and arguments[0] == "torch":
+        signal.raise_signal(signal.SIGINT)
+
+sys.addaudithook(interrupt)
+runpy.run_module("moekit", run_name="__main__")
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr.strip()) == (130, "", "moekit: stopped")

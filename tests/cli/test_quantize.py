@@ -136,11 +136,10 @@ def test_a_failed_run_keeps_the_checkpoint_it_was_to_replace(folder, moekit_comm
 def test_an_interrupted_run_leaves_nothing_that_looks_complete(number, folder, tmp_path):
     program = f"""
 import signal
-from moekit import cli
+from moekit.__main__ import main
 from moekit.checkpoints import writer
-signal.signal(signal.SIGINT, signal.default_int_handler)
 writer._copy_small_files = lambda *_: signal.raise_signal({int(number)})
-cli.main()
+main()
 """
     arguments = ["quantize", folder, tmp_path / "out", "--format", "int8"]
     done = subprocess.run(

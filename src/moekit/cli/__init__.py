@@ -3,8 +3,7 @@
 import signal
 import sys
 from collections.abc import Sequence
-from types import FrameType
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import torch
 import typer
@@ -32,11 +31,6 @@ def _root(
 
     Example: moekit generate ibm-granite/granite-3.1-1b-a400m-instruct "What is an expert?"
     """
-
-
-def _terminate(number: int, frame: FrameType | None) -> NoReturn:
-    """Unwind as Ctrl-C does, so that a command removes its unfinished files."""
-    raise SystemExit(128 + number)
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -70,8 +64,3 @@ def run(arguments: Sequence[str]) -> int:
 def _fail(message: str, status: int) -> int:
     print(f"moekit: error: {' '.join(message.split())}", file=sys.stderr)
     return status
-
-
-def main() -> NoReturn:
-    signal.signal(signal.SIGTERM, _terminate)
-    sys.exit(run(sys.argv[1:]))

@@ -1,3 +1,0 @@
-from moekit.cli import main
-
-main()
