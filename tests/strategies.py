@@ -6,10 +6,12 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 
-from moekit import Activation, QuantizedWeight, Routing
+from moekit import Activation, Format, QuantizedWeight, Routing
+from moekit.backends.triton.availability import interpreted
 from tests.support import TOLERANCE, WEIGHT_FORMATS, random_routing, random_weights
 
 DTYPES = st.sampled_from(list(TOLERANCE))
+FORMATS = [*WEIGHT_FORMATS, Format("fp8-block", group=32), Format("int4", group=64)]
 NOT_FINITE = st.sampled_from([torch.nan, torch.inf, -torch.inf])
 # Around the sizes of tiles and scale groups, and any other.
 SIZES = st.sampled_from([16, 31, 32, 33, 64, 127, 128, 129, 256]) | st.integers(8, 272)
@@ -19,14 +21,20 @@ CLAMPS = [Activation(kind, limit=1.5) for kind in ("silu", "swiglu-oai", "swiglu
 
 
 def seeded(device, *, cpu, gpu):
-    """Settings for this many examples, the same in every run. On a GPU each compiles kernels."""
+    """Settings for this many examples, the same in every run. Triton's interpreter gets fewer."""
+    quick = device == "cpu" and not interpreted()
     return settings(
-        max_examples=cpu if device == "cpu" else gpu,
-        phases=[Phase.generate, Phase.shrink] if device == "cpu" else [Phase.generate],
+        max_examples=cpu if quick else cpu // 20 if device == "cpu" else gpu,
+        phases=[Phase.generate, Phase.shrink] if quick else [Phase.generate],
         derandomize=True,
         deadline=None,
         suppress_health_check=[HealthCheck.too_slow],
     )
+
+
+def calls_on(device):
+    """For each example. On a GPU a new layer takes seconds to compile, and a new call no time."""
+    return range(1 if device == "cpu" else 100)
 
 
 @st.composite
@@ -60,20 +68,31 @@ def strided_weight(draw, weight):
 
 @dataclass
 class ExpertsCase:
-    """`Experts(**arguments)(x, routing)`."""
+    """`Experts(**arguments)(x, routing)`, after `refill`."""
 
     summary: str
     arguments: dict = field(repr=False)
     x: torch.Tensor = field(repr=False)
     routing: Routing = field(repr=False)
+    experts: int  # that ids refer to
+    live: int  # an id that is not a hole
+    holes: float
+
+    def refill(self):
+        """New values in the same layouts. The first route is live, so the output is not zero."""
+        tokens, top_k = self.routing.ids.shape
+        routing = random_routing(tokens, self.experts, top_k, holes=self.holes)
+        routing.ids[0, 0], routing.weights[0, 0] = self.live, 1
+        self.routing.ids.copy_(routing.ids)
+        self.routing.weights.copy_(routing.weights)
+        self.x.copy_(torch.randn(self.x.shape))
 
 
 @st.composite
 def experts_cases(draw, device):
-    """The first token's first route is never a hole, so that the output is not all zero."""
     torch.manual_seed(draw(st.integers(0, 2**16)))
     experts, hidden, tokens, dtype = draw(st.tuples(st.integers(1, 9), SIZES, TOKENS, DTYPES))
-    format = draw(st.none() | st.sampled_from(WEIGHT_FORMATS))
+    format = draw(st.none() | st.sampled_from(FORMATS))
     gated, bias, mapped, on_input = (draw(st.booleans()) for _ in range(4))
     weights = random_weights(
         experts,
@@ -93,18 +112,17 @@ def experts_cases(draw, device):
         expert_map = (torch.randperm(routed) - 2).clamp(min=-1)
         arguments["expert_map"], live = expert_map.to(device), int(expert_map.argmax())
     top_k, holes = draw(st.integers(1, routed)), draw(st.sampled_from([0, 0.3, 0.9]))
-    routing = random_routing(tokens, routed, top_k, holes=holes, device=device)
-    routing.ids[0, 0], routing.weights[0, 0] = live, 1
-    ids = routing.ids.to(draw(st.sampled_from([torch.int32, torch.int64])))
-    x = draw(strided(torch.randn(tokens, hidden).to(device, dtype)))
+    shares = torch.zeros(tokens, top_k, device=device)
+    ids = shares.to(draw(st.sampled_from([torch.int32, torch.int64])))
+    x = draw(strided(torch.zeros(tokens, hidden, dtype=dtype, device=device)))
     summary = f"{format} {dtype} {list(weights['up'].shape)}, {tokens} x {top_k}, {list(arguments)}"
-    routing = Routing(draw(strided(ids)), draw(strided(routing.weights)))
-    return ExpertsCase(summary, arguments, x, routing)
+    routing = Routing(draw(strided(ids)), draw(strided(shares)))
+    return ExpertsCase(summary, arguments, x, routing, routed, live, holes)
 
 
 @st.composite
 def router_cases(draw, device):
-    """`Router`'s arguments, and logits. A coarse grid makes exact ties but no near ones."""
+    """`Router`'s arguments, and room for logits."""
     torch.manual_seed(draw(st.integers(0, 2**16)))
     count, size = draw(st.integers(1, 8)), draw(st.integers(1, 48))
     kept = draw(st.integers(1, count))
@@ -119,5 +137,5 @@ def router_cases(draw, device):
     }
     if draw(st.booleans()):
         arguments["selection_bias"] = torch.randn(count * size).to(device)
-    logits = torch.randint(-16, 16, (draw(TOKENS), count * size)) / 4 + 0.125
-    return arguments, draw(strided(logits.to(device, draw(DTYPES))))
+    logits = torch.zeros(draw(TOKENS), count * size, dtype=draw(DTYPES), device=device)
+    return arguments, draw(strided(logits))

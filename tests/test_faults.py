@@ -1,6 +1,7 @@
 """Inputs on which MoE layers have given wrong output with no error, and the right values.
 
-Those of routers, and of experts without a gate, are in their modules' test files.
+Those of routers, layers, ranks and checkpoints are with their modules' tests, and those of graphs
+and compiling in test_serving.py.
 """
 
 import itertools
@@ -84,12 +85,29 @@ def test_outputs_past_32_bit_offsets_are_right():
         assert relative_error(found, method(build("reference", weights), x[-3:], last)) < BF16
 
 
-def test_a_weight_past_32_bit_offsets_is_right(device):
-    weights, x = random_weights(3, device=device), random_rows(2, device=device)
-    # The pages between the experts are never touched, so a CPU needs no memory for them.
-    spread = torch.empty(2**31 + 2**14, dtype=torch.bfloat16, device=device)
-    weights["up"] = spread.as_strided((3, 128, 128), (2**30, 128, 1)).copy_(weights["up"])
-    assert error_against_reference(weights, x, routing_of([[2, 0], [1, 2]], device=device)) < BF16
+@pytest.mark.parametrize(
+    ("device", "format", "tokens"),
+    on_devices(
+        *((format, 2) for format in (None, "fp8-block", "nvfp4")),
+        # The token counts pick the kernels.
+        gpu=[(None, 2), (None, 300), ("nvfp4", 2), ("nvfp4", 9), ("nvfp4", 300)],
+    ),
+)
+def test_a_weight_past_32_bit_offsets_is_right(device, format, tokens):
+    def spread(data):
+        # The pages between the experts are never touched, so a CPU needs no memory for them.
+        room = data.new_empty(2**31 + 2**14)
+        return room.as_strided(data.shape, (2**30, *data.stride()[1:])).copy_(data)
+
+    weights = random_weights(3, format=format, device=device)
+    up = weights["up"]
+    weights["up"] = (
+        QuantizedWeight(format, spread(up.data), up.scale, global_scale=up.global_scale)
+        if format
+        else spread(up)
+    )
+    x, routing = random_rows(tokens, device=device), random_routing(tokens, 3, 3, device=device)
+    assert error_against_reference(weights, x, routing) < BF16
 
 
 @pytest.mark.parametrize(("hidden", "intermediate"), [(33, 17), (128, 128)])
@@ -175,6 +193,22 @@ def test_garbage_in_padding_does_not_reach_real_rows(device, backend, input_form
     poison(device)
     assert expected[0].any()
     assert torch.equal(experts(x, routing), expected)
+
+
+@pytest.mark.parametrize(
+    ("device", "backend", "format"),
+    on_devices(*itertools.product(BACKENDS, ROW_FORMATS), gpu=[("auto", "fp8-group128")]),
+)
+def test_garbage_codes_and_scales_in_a_slab_do_not_reach_real_rows(device, backend, format):
+    experts = build(backend, random_weights(2, format="fp8-block", device=device))
+    slab = routing_of([[0]] + [[-1]] * 15, device=device)
+    routing = Routing(slab.ids, slab.weights, counts=slab.ids.new_tensor([1, 0]))
+    rows = moekit.quantize_rows(random_rows(16, device=device), format)
+    expected = experts(rows, routing)
+    for part in (rows.data, rows.scale):
+        part[1:].view(torch.uint8).fill_(0xFF)  # NaN in every float format
+    assert expected[0].any()
+    assert torch.equal(experts(rows, routing), expected)
 
 
 # Scales

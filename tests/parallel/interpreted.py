@@ -14,7 +14,6 @@ NAME = "one-sided-interpreted"
 
 @functools.cache
 def mend_once():
-    """For the experts' kernels. The transport's need no mending."""
     from tests.kernels.interpreter import mend
 
     mend()
@@ -33,6 +32,7 @@ class Interpreted(OneSided):
 
         from moekit.kernels import exchange
 
+        mend_once()
         # The interpreter cannot read the GPU's clock.
         exchange._nanoseconds = lambda: tl.full([], time.monotonic_ns(), tl.int64)
         with tempfile.NamedTemporaryFile() as file:

@@ -69,7 +69,7 @@ def on_a_grid(dispatch):
     assert (spread.experts.num_experts, spread.experts.intermediate_size) == (4 - row, 32)
 
 
-@pytest.mark.parametrize("dispatch", COLLECTIVE_TRANSPORTS)
+@pytest.mark.parametrize("dispatch", [*COLLECTIVE_TRANSPORTS, interpreted.NAME])
 def test_expert_and_tensor_groups_work_together(worlds, dispatch):
     worlds[4].run(on_a_grid, dispatch)
 
@@ -120,7 +120,7 @@ def scale_and_bias_once(dispatch):
             assert_close(layer(x, logits=torch.zeros(3, 4)), 2.5 * routed + 3 * x)
 
 
-@pytest.mark.parametrize("dispatch", COLLECTIVE_TRANSPORTS)
+@pytest.mark.parametrize("dispatch", [*COLLECTIVE_TRANSPORTS, interpreted.NAME])
 def test_the_routed_scale_and_the_down_bias_count_once(worlds, dispatch):
     worlds[4].run(scale_and_bias_once, dispatch)
 
@@ -186,6 +186,24 @@ def test_rows_travel_quantized_with_their_scales(worlds, dispatch):
     worlds[3].run(rounded_on_the_wire, dispatch)
 
 
+def padded_with_garbage(dispatch):
+    routing = Routing(torch.tensor([[0, 6], [-1, 7], [7, -1]]), torch.ones(3, 2))
+    for wire_format, input_format in (("nvfp4", "none"), ("auto", "fp8-tensor"), ("auto", "mxfp8")):
+        parallel = over_world(dispatch, wire_format=wire_format, max_tokens=4)
+        _, spread = pair(parallel, shared=None, options={"input_format": input_format})
+        x = tokens(3)
+        x[1:] = 0
+        expected = spread(x, routing=routing)
+        for garbage in (torch.nan, 1e30):
+            x[1:] = garbage
+            assert expected[0].any() and torch.equal(spread(x, routing=routing), expected)
+
+
+@pytest.mark.parametrize("dispatch", [*COLLECTIVE_TRANSPORTS, interpreted.NAME])
+def test_garbage_in_padding_steers_no_scale_on_either_side_of_the_wire(worlds, dispatch):
+    worlds[2].run(padded_with_garbage, dispatch)
+
+
 def overlapped(dispatch):
     events, rank = [], distributed.get_rank()
     whole, spread = pair(over_world(dispatch), shared=torch.tanh)
@@ -226,7 +244,7 @@ def invariant(layout):
         assert torch.equal(spread(x[token], logits=logits[token]), together[token])
 
 
-@pytest.mark.parametrize("layout", ["tensor", *COLLECTIVE_TRANSPORTS])
+@pytest.mark.parametrize("layout", ["tensor", *COLLECTIVE_TRANSPORTS, interpreted.NAME])
 def test_batch_invariance_holds_across_ranks_and_replicas(worlds, layout):
     worlds[4].run(invariant, layout)
 
