@@ -30,7 +30,7 @@ test-versions: .venv/installed-dev
 	PYTHONPATH=$(CURDIR)/.venv/newest-triton $(PYTEST) tests/kernels/test_compile.py
 	$(INSTALL) --upgrade --no-warn-conflicts --target .venv/oldest-transformers 'transformers==5.17.*'
 	PYTHONPATH=$(CURDIR)/.venv/oldest-transformers $(PYTEST) -m "not model" \
-		tests/checkpoints tests/integrations
+		-p no:huggingface_hub tests/checkpoints tests/cli tests/integrations
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,5 +1,7 @@
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import moekit
 
@@ -7,7 +9,7 @@ import moekit
 PROMISED = {
     *("Activation", "Experts", "Format", "MoE", "MoEError", "Options", "QuantizedRows"),
     *("QuantizedWeight", "Router", "Routing", "explain", "quantize", "quantize_rows"),
-    *("Parallel", "load_layer", "load_model", "patch"),
+    *("Parallel", "load_layer", "load_model", "patch", "register_with_transformers"),
 }
 
 WITHOUT_EXTRAS = """
@@ -24,6 +26,11 @@ print(layer(torch.ones(1, 4)).tolist(), explain(layer))
 def test_every_promised_name_is_exported():
     assert PROMISED <= set(moekit.__all__)
     assert all(hasattr(moekit, name) for name in moekit.__all__)
+
+
+def test_type_checkers_see_the_same_names():
+    source = Path(moekit.__file__).read_text(encoding="utf-8")
+    assert sorted(re.findall(r"(\w+) as \1\b", source)) == sorted(moekit.__all__)
 
 
 def test_a_layer_runs_without_triton_or_transformers():

@@ -57,6 +57,8 @@ else:
     __all__ = list(_MODULES)
 
     def __getattr__(name: str) -> object:
+        if name in ("backends", "formats", "parallel"):  # which the manual names
+            return importlib.import_module(f"moekit.{name}")
         if name not in _MODULES:
             raise AttributeError(f"module 'moekit' has no attribute {name!r}")
         globals()[name] = getattr(importlib.import_module(f"moekit.{_MODULES[name]}"), name)

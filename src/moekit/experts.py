@@ -24,7 +24,7 @@ from moekit.formats.tensors import QuantizedRows, QuantizedWeight, static_scale
 from moekit.formats.weights import Weight, format_name, format_of
 from moekit.inference import InferenceModule, without_backward
 from moekit.options import Options
-from moekit.routing import Routing, Scores
+from moekit.routing import Routing, Scores, require_usual_ids
 
 PROJECTIONS = ("gate", "up", "down")
 # A projection's buffers are "<projection>_<suffix>", in the order of `Parts`.
@@ -151,9 +151,7 @@ class Experts(InferenceModule):
         require_instance("routing", routing, Routing)
         self._check_rows(x, routing.ids, "routing", backend.description)
         if self.options.check_ids:
-            ids = routing.ids
-            if len(outside := ids[(ids < -1) | (ids > self.num_experts)]):
-                raise MoEError(f"routing ids hold {outside[0]}; expected -1 to {self.num_experts}")
+            require_usual_ids(routing, self.num_experts)
         return backend
 
     def _check_rows(self, x: Rows, per_token: torch.Tensor, name: str, layer: Description) -> None:

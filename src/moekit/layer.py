@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 
 import torch
-from torch.nn import functional
 
 from moekit.errors import FLOAT_DTYPES, MoEError, require_instance, require_integer, require_tensor
 from moekit.experts import Experts
 from moekit.inference import without_backward
+from moekit.linear import Linear
 from moekit.parallel.offload import offload
 from moekit.parallel.placement import Placement
 from moekit.parallel.ranks import spread_over_ranks
@@ -372,28 +372,10 @@ class MoE(torch.nn.Module):
         )
 
 
-class _Linear(torch.nn.Module):
-    """A borrowed weight, applied in its own dtype: fp32 router weights give fp32 logits."""
-
-    weight: torch.Tensor
-
-    def __init__(self, name: str, weight: torch.Tensor) -> None:
-        super().__init__()
-        require_tensor(name, weight, FLOAT_DTYPES, ("out", "in"))
-        self.name = name
-        self.weight = torch.nn.Parameter(weight.detach(), requires_grad=False)
-
-    def forward(self, rows: torch.Tensor) -> torch.Tensor:
-        weight = self.weight
-        require_tensor(
-            f"{self.name}'s input", rows, FLOAT_DTYPES, ("tokens", weight.shape[1]), weight.device
-        )
-        return functional.linear(rows.to(weight.dtype), weight)
-
-
 def _projection(name: str, given: Transform | torch.Tensor | None) -> Transform | None:
     if isinstance(given, torch.Tensor):
-        return _Linear(name, given)
+        require_tensor(name, given, FLOAT_DTYPES, ("out", "in"))
+        return Linear(name, given)
     if given is not None and not callable(given):
         raise MoEError(f"{name} is a {type(given).__name__}; expected a callable or a tensor")
     return given

@@ -53,6 +53,13 @@ class Routing:
             require_integer("expected_rows", self.expected_rows, least=0)
 
 
+def require_usual_ids(routing: Routing, num_experts: int) -> None:
+    """For `Options(check_ids=True)`: the only holes are -1 and `num_experts`. It syncs."""
+    ids = routing.ids
+    if len(outside := ids[(ids < -1) | (ids > num_experts)]):
+        raise MoEError(f"routing ids hold {outside[0]}; expected -1 to {num_experts}")
+
+
 @dataclass(frozen=True)
 class Rule:
     """How logits become a `Routing`. See `Router` for the fields."""

@@ -259,4 +259,4 @@ except moekit.MoEError as error:
     print(error)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert "moekit[models]" in done.stdout, done.stderr
+    assert "pip install transformers" in done.stdout, done.stderr

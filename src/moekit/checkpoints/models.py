@@ -72,7 +72,7 @@ def import_transformers() -> Any:
     try:
         import transformers
     except ImportError:
-        raise MoEError("whole models need transformers: pip install 'moekit[models]'") from None
+        raise MoEError("whole models need transformers: pip install transformers") from None
     return transformers
 
 

@@ -13,21 +13,10 @@ from moekit.checkpoints.matrices import read_unpacked
 from moekit.checkpoints.stored import Modules, Stored
 from moekit.errors import FLOAT_DTYPES, ID_DTYPES, MoEError, require_tensor
 from moekit.inference import InferenceModule, without_autocast
+from moekit.linear import Linear
 from moekit.router import Router
 
 State = dict[str, torch.Tensor]
-
-
-class Linear(torch.nn.Module):
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
-        super().__init__()
-        self.weight = torch.nn.Parameter(weight, requires_grad=False)
-        self.bias = None if bias is None else torch.nn.Parameter(bias, requires_grad=False)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        weight = self.weight
-        require_tensor("x", x, FLOAT_DTYPES, ("tokens", weight.shape[1]), weight.device)
-        return functional.linear(x.to(weight.dtype), weight, self.bias)
 
 
 class Fp32Logits(InferenceModule):
@@ -120,7 +109,7 @@ def build_surroundings(state: State, architecture: Architecture) -> dict[str, An
 
     def linear(name: str) -> Linear | None:
         weight = state.get(f"{name}.weight")
-        return None if weight is None else Linear(weight, state.get(f"{name}.bias"))
+        return None if weight is None else Linear(name, weight, state.get(f"{name}.bias"))
 
     arguments: dict[str, Any] = {
         name: linear(name) for name in ("to_logits", "shared_gate", "to_latent", "from_latent")

@@ -10,7 +10,7 @@ from moekit.errors import FLOAT_DTYPES, ID_DTYPES, MoEError, require_instance, r
 from moekit.experts import Experts
 from moekit.parallel.load import LoadCounter
 from moekit.parallel.placement import Placement
-from moekit.routing import Routing
+from moekit.routing import Routing, require_usual_ids
 
 # Work that yields whenever it has started something that other work can overlap.
 Steps = Generator[None, None, torch.Tensor]
@@ -97,9 +97,7 @@ class Spread(torch.nn.Module, abc.ABC):
         require_tensor("x", rows, dtypes[:1] or FLOAT_DTYPES, ("tokens", layer.hidden_size), device)
         require_tensor("routing ids", routing.ids, ID_DTYPES, (len(rows), "top_k"), device)
         if experts.options.check_ids:
-            ids = routing.ids
-            if len(outside := ids[(ids < -1) | (ids > self.num_experts)]):
-                raise MoEError(f"routing ids hold {outside[0]}; expected -1 to {self.num_experts}")
+            require_usual_ids(routing, self.num_experts)
 
 
 def finish(steps: Sequence[Generator[None, None, Any]]) -> list[Any]:
