@@ -64,7 +64,9 @@ def test_it_conforms_in_both_layouts(double):
 
 
 def test_warmup_reaches_every_shape(double):
-    layer = Layer(format="fp8-block", input_format="auto").describe("deep_gemm", "cpu")
+    layer = Layer(format="fp8-block", input_format="auto").describe(
+        "deep_gemm", torch.device("cpu")
+    )
     sizes = deep_gemm.DeepGemmBackend(layer).warmup_sizes(500, 3)
     reached = {deep_gemm._shape(3 * tokens, 4) for tokens in sizes}
     assert reached == {deep_gemm._shape(3 * tokens, 4) for tokens in range(1, 501)}

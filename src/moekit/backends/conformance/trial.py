@@ -1,5 +1,6 @@
 """Seeded layers and inputs, and the comparison of a backend's output with the reference's."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,12 +50,15 @@ class Layer:
         generator = torch.Generator().manual_seed(0)
 
         def weight(rows: int, columns: int) -> Weight:
-            values = torch.empty(EXPERTS, rows, columns, dtype=self.dtype, device=device)
-            if not values.is_meta:
-                values.copy_(_varied(values.shape, generator))
-            if self.format is not None:
-                return quantize(values, self.format)
-            return values.mT.contiguous().mT if self.storage == "transposed" else values
+            shape = (EXPERTS, rows, columns)
+            if device.type == "meta":
+                values = _outline(shape, self.dtype, self.format)
+            else:
+                values = _varied(shape, generator).to(device, self.dtype)
+                values = values if self.format is None else quantize(values, self.format)
+            if self.storage == "transposed" and isinstance(values, torch.Tensor):
+                return values.mT.contiguous().mT
+            return values
 
         def bias(size: int) -> torch.Tensor | None:
             values = torch.randn(EXPERTS, size, generator=generator) / 2
@@ -91,7 +95,13 @@ class Layer:
         )
 
 
-def _varied(shape: torch.Size, generator: torch.Generator) -> torch.Tensor:
+@functools.cache  # operators on the meta device are slow
+def _outline(shape: tuple[int, ...], dtype: torch.dtype, format: Format | str | None) -> Weight:
+    values = torch.empty(shape, dtype=dtype, device="meta")
+    return values if format is None else quantize(values, format)
+
+
+def _varied(shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
     """Magnitudes vary by expert, row, block and group, so that a wrong scale index shows."""
     values = torch.randn(shape, generator=generator) * shape[2] ** -0.5
     for dimension, run in ((0, 1), (1, 1), (1, 128), (2, 16), (2, 128)):
