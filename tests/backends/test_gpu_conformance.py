@@ -9,10 +9,11 @@ from moekit import MoEError, explain
 from moekit.backends import check_backend, selector
 from moekit.backends.conformance.cases import CASES
 from moekit.backends.deep_gemm import DeepGemmBackend
+from tests.backends.gpu import MARKS
 from tests.integrations.installed import write_moekit_metadata
 from tests.support import build, random_routing, random_rows, random_weights, relative_error
 
-pytestmark = pytest.mark.gpu
+pytestmark = MARKS
 
 
 @pytest.mark.parametrize("case", CASES)

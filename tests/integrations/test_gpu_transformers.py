@@ -18,9 +18,10 @@ def experts(family):
     return experts_of(tiny_model(family, implementation="moekit"))[0].to("cuda", torch.bfloat16)
 
 
-def inputs(tokens):
+def inputs(module, tokens):
     routing = random_routing(tokens, 4, 2, device="cuda")
-    return random_rows(tokens, 64, device="cuda"), routing.ids.long(), routing.weights
+    hidden = module.down_proj.shape[2 if module.is_transposed else 1]
+    return random_rows(tokens, hidden, device="cuda"), routing.ids.long(), routing.weights
 
 
 def exact(module, x, ids, weights):
@@ -38,13 +39,13 @@ def test_experts_match_eager_and_replay_from_a_graph(family, caplog):
     module = experts(family)
     with caplog.at_level(logging.INFO, "moekit"):
         for tokens in (200, 1):
-            held = inputs(tokens)
+            held = inputs(module, tokens)
             assert relative_error(module(*held), exact(module, *held)) < 1e-2
     assert "backend: triton" in caplog.text
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         output = module(*held)
-    for tensor, other in zip(held, inputs(1), strict=True):
+    for tensor, other in zip(held, inputs(module, 1), strict=True):
         tensor.copy_(other)
     graph.replay()
     assert relative_error(output, exact(module, *held)) < 1e-2
@@ -60,11 +61,11 @@ def test_fp8_experts(case):
 @torch.no_grad()
 def test_inductor_compiles_experts_whole_for_any_token_count():
     module = experts("qwen3_moe")
-    module(*inputs(5))
+    module(*inputs(module, 5))
     traced = torch.compile(module, fullgraph=True, dynamic=True)
-    traced(*inputs(5))
+    traced(*inputs(module, 5))
     with torch.compiler.set_stance("fail_on_recompile"):
         for tokens in (5, 40):
-            arguments = inputs(tokens)
+            arguments = inputs(module, tokens)
             assert torch.equal(traced(*arguments), module(*arguments))
     torch.compiler.reset()

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from tests.backends.gpu import ALONE
 from tests.integrations.installed import ROOT, write_moekit_metadata
 
 pytestmark = [
@@ -46,3 +47,9 @@ def test_no_batch_size_compiles_after_the_first_call(tmp_path):
     compiled = run(tmp_path, "compiles_after_the_first_call", "bf16")
     assert compiled["first"] > 0
     assert compiled["later"] == []
+
+
+@ALONE
+def test_an_eager_call_takes_less_host_time_than_vllms(tmp_path):
+    spent = run(tmp_path, "host_times", "bf16")
+    assert spent["moekit"] < spent["stock"]

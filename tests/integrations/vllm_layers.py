@@ -24,6 +24,7 @@ from vllm.plugins import load_general_plugins
 from vllm.v1.worker.workspace import init_workspace_manager
 
 import moekit
+from tests.backends.gpu import compilations, host_microseconds
 from tests.support import random_rows, random_weights, relative_error
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -166,7 +167,8 @@ def _switch_on():
 
 def compare_with_stock(dialect):
     weights = _with_one_global_scale(make_weights(dialect))
-    stock = Layer(dialect, backend="humming" if "nvfp4" in dialect else "triton").load(weights)
+    backend = "humming" if "nvfp4" in dialect else "triton"
+    stock = Layer(dialect, backend=backend, max_tokens=2048).load(weights)
     _switch_on()
     plugged = Layer(dialect).load(weights)
     reference = moekit.Experts(**weights, options=moekit.Options(backend="reference"))
@@ -186,16 +188,33 @@ def compare_with_stock(dialect):
 
 
 def compiles_after_the_first_call(dialect):
-    import triton
-
     _switch_on()
-    layer, compiled = Layer(dialect, max_tokens=12).load(make_weights(dialect)), []
-    triton.knobs.runtime.jit_cache_hook = lambda **kernel: compiled.append(kernel["repr"][:40])
-    layer(*inputs(12))
-    first = len(compiled)
-    for tokens in range(1, 13):
-        layer(*inputs(tokens))
-    return {"first": first, "later": compiled[first:]}
+    layer = Layer(dialect, max_tokens=12).load(make_weights(dialect))
+    with compilations() as first:
+        layer(*inputs(12))
+    with compilations() as later:
+        for tokens in range(1, 13):
+            layer(*inputs(tokens))
+    return {"first": len(first), "later": later}
+
+
+@torch.no_grad()
+def host_times(dialect):
+    """Microseconds from logits to output. vLLM enters its contexts once a step, so not in these."""
+    weights, (x, logits) = make_weights(dialect), inputs(1)
+
+    def in_vllm(layer):
+        with set_current_vllm_config(layer.config), set_forward_context(None, layer.config, 1):
+            return host_microseconds(lambda: layer.runner(x, logits))
+
+    stock = in_vllm(Layer(dialect, backend="triton").load(weights))
+    _switch_on()
+    own = moekit.MoE(moekit.Router(EXPERTS, TOP_K), moekit.Experts(**weights))
+    return {
+        "stock": stock,
+        "plugged": in_vllm(Layer(dialect).load(weights)),
+        "moekit": host_microseconds(lambda: own(x, logits=logits)),
+    }
 
 
 if __name__ == "__main__":
