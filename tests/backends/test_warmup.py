@@ -1,0 +1,63 @@
+"""Warm-up on an H100's configs, with no GPU: launches go as far as Triton's look-up of a kernel."""
+
+from unittest import mock
+
+import pytest
+import torch
+from triton.runtime.jit import JITFunction
+
+from moekit import MoE, Router
+from moekit.backends.triton.backend import TritonBackend
+from tests.kernels import offline
+from tests.support import build, random_weights
+
+EXPERTS, SIDE, MOST = 32, 128, 2100
+COUNTS = [*range(1, 140), *range(140, MOST, 37), 256, 512, 1024, 2048, MOST]
+
+
+@pytest.fixture
+def variants():
+    """Each kernel and key that a launch has asked Triton for."""
+    asked, run = set(), JITFunction.run
+
+    def note(function, key, *rest):
+        asked.add((function.__name__, key))
+
+    def look_up(function, *arguments, warmup, **options):
+        # Kernels that another test has compiled must not hide a miss.
+        with mock.patch.dict(function.device_caches[90][0], clear=True):
+            run(function, *arguments, warmup=True, **options)
+        return mock.MagicMock()
+
+    with (
+        offline.compiling_for(90),
+        mock.patch.multiple(JITFunction, run=look_up, _do_compile=note),
+        mock.patch.object(TritonBackend, "declines", return_value=None),
+    ):
+        yield asked
+
+
+@pytest.mark.parametrize(
+    ("format", "top_k", "arguments"),
+    [
+        (None, 8, {}),
+        ("fp8-block", 6, {}),
+        ("nvfp4", 2, {}),
+        ("int4", 4, {"expert_map": (torch.arange(4 * EXPERTS) - 3 * EXPERTS).clamp(min=-1)}),
+        ("fp8-block", 4, {"input_format": "fp8-group128", "batch_invariant": True}),
+    ],
+    ids=["bf16", "fp8-block", "nvfp4", "expert-map", "batch-invariant"],
+)
+def test_no_token_count_needs_a_kernel_that_warmup_missed(variants, format, top_k, arguments):
+    weights = random_weights(EXPERTS, SIDE, SIDE, format=format)
+    experts = build("triton", weights, **{"input_format": "auto"} | arguments)
+    layer = MoE(Router(experts.num_experts, top_k), experts)
+    layer.warmup(MOST)
+    warm = set(variants)
+    assert warm
+    for tokens in COUNTS:
+        x = torch.zeros(tokens, SIDE, dtype=torch.bfloat16)
+        logits = torch.zeros(tokens, experts.num_experts)
+        layer(x, logits=logits)
+        layer(x, logits=logits.bfloat16(), return_routing=True)
+        assert [name for name, _ in variants - warm] == [], f"at {tokens} tokens"
