@@ -1,7 +1,7 @@
 """Inputs on which MoE layers have given wrong output with no error, and the right values.
 
 Those of routers, layers, ranks and checkpoints are with their modules' tests, and those of graphs
-and compiling in test_serving.py.
+and compiling in test_serving.py and tests/backends.
 """
 
 import itertools

@@ -1,4 +1,4 @@
-"""What a server relies on: no host sync, no late compile, valid graphs and bounded memory.
+"""A layer's launches, graphs and workspace. tests/backends has the rest of what a server needs.
 
 Where the host's side decides, launches are recorded and not run, so those tests need no GPU.
 """
@@ -12,20 +12,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from moekit import MoE, Router, Routing
 from moekit.backends.interface import WORKSPACE_CEILING
-from tests.support import (
-    TOLERANCE,
-    build,
-    random_routing,
-    random_rows,
-    random_weights,
-    relative_error,
-)
+from tests.backends.gpu import ALONE
+from tests.support import build, random_routing, random_rows, random_weights
 
 JITFunction = pytest.importorskip("triton.runtime.jit").JITFunction
 offline = pytest.importorskip("tests.kernels.offline")
 
 HIDDEN, EXPERTS, TOP_K = 320, 8, 2
-BF16 = TOLERANCE[torch.bfloat16]
 FORMATS = [None, "fp8-block", "nvfp4"]
 # Hopper, with kernels of its own, and a card with little shared memory.
 every_design = pytest.mark.parametrize("architecture", [89, 90])
@@ -74,11 +67,10 @@ def recording_for(architecture):
             yield variants, grids
 
 
-@every_design
 @pytest.mark.parametrize("format", FORMATS)
-def test_no_token_count_compiles_after_warmup(format, architecture):
+def test_no_token_count_compiles_a_portable_kernel_after_warmup(format):
     x = random_rows(512, HIDDEN)
-    with recording_for(architecture) as (variants, _):
+    with recording_for(89) as (variants, _):
         layer = make_layer(format)
         layer.warmup(len(x))
         warm = set(variants)
@@ -159,9 +151,8 @@ def captured(layer, x, **arguments):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 300])
-@pytest.mark.parametrize("format", FORMATS)
-def test_a_graph_replays_new_tokens_and_survives_a_larger_call(format, tokens):
-    layer, x = make_layer(format, device="cuda"), random_rows(tokens, HIDDEN, device="cuda")
+def test_a_graph_keeps_its_workspace_through_a_larger_call(tokens):
+    layer, x = make_layer(device="cuda"), random_rows(tokens, HIDDEN, device="cuda")
     graph, output = captured(layer, x)
     layer(random_rows(4096, HIDDEN, device="cuda"))
     # They take whatever blocks the calls have freed.
@@ -185,34 +176,23 @@ def test_a_hash_router_replays_from_a_graph():
     layer.check()
 
 
+@ALONE
 @pytest.mark.gpu
-def test_131072_tokens_take_linear_time_and_a_bounded_workspace():
-    weights = random_weights(8, 2048, 256, device="cuda")
-    layer = MoE(Router(8, 8), build("triton", weights))
-    x = torch.randn(2**17, 2048, dtype=torch.bfloat16, device="cuda")
-    routing = random_routing(len(x), 8, 8, device="cuda")
-
-    def run(tokens):
-        return layer(x[-tokens:], routing=Routing(routing.ids[-tokens:], routing.weights[-tokens:]))
+def test_time_grows_linearly_to_131072_tokens():
+    experts = build("triton", random_weights(8, 2048, 256, device="cuda"))
 
     def milliseconds(tokens):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        run(tokens)
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end)
+        x = torch.randn(tokens, 2048, dtype=torch.bfloat16, device="cuda")
+        routing, times = random_routing(tokens, 8, 8, device="cuda"), []
+        for _ in range(4):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            start.record()
+            experts(x, routing)
+            end.record()
+            end.synchronize()
+            times.append(start.elapsed_time(end))
+        return min(times)
 
-    torch.cuda.reset_peak_memory_stats()
-    held = torch.cuda.memory_allocated()
-    found = run(len(x))
-    used = torch.cuda.max_memory_allocated() - held - found.nbytes
-    assert used <= layer.workspace_bytes(len(x)) < 1.1 * WORKSPACE_CEILING
-    sample = slice(len(x) % 997 - 1, None, 997)  # from every chunk, and the last token
-    expected = build("reference", weights)(
-        x[sample], Routing(routing.ids[sample], routing.weights[sample])
-    )
-    assert relative_error(found[sample], expected) < BF16
-    usual, tenfold = (min(map(milliseconds, [tokens] * 4)) for tokens in (len(x) // 10, len(x)))
-    print(f"{usual:.2f} ms, and {tenfold:.2f} ms for ten times the tokens in {used >> 20} MiB")
+    usual, tenfold = milliseconds(2**17 // 10), milliseconds(2**17)
+    print(f"{usual:.2f} ms, and {tenfold:.2f} ms for ten times the tokens")
     assert tenfold < 13 * usual
