@@ -1,5 +1,6 @@
 """What every command has in common."""
 
+import json
 import subprocess
 import sys
 
@@ -27,6 +28,7 @@ def test_the_version_and_the_commands_are_listed(moekit_command):
         (["genrate"], "genrate"),
         (["generate", "{}"], "PROMPT"),
         (["generate", "{}", " "], "PROMPT is empty"),
+        (["generate", "{}", "caf\udce9"], "expected UTF-8"),
         (["generate", "{}", "Hi", "--max-new-tokens", "0"], "max-new-tokens"),
         (["generate", "{}", "Hi", "--quantize", "nvfp"], "did you mean 'nvfp4'"),
         (["generate", "{}", "Hi", "--backend", "fast"], "backend is 'fast'"),
@@ -44,6 +46,21 @@ def test_the_version_and_the_commands_are_listed(moekit_command):
 )
 def test_a_mistake_gets_one_line(arguments, cause, folder, refused):
     assert cause in refused(*(argument.format(folder) for argument in arguments))
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "cause"),
+    [
+        ("config.json", {"hidden_act": "SILU"}, "SILU"),
+        ("generation_config.json", {"max_new_tokens": -1}, "max_new_tokens"),
+        ("tokenizer_config.json", {"model_max_length": "n/a"}, "tokenizer_config.json"),
+        ("tokenizer_config.json", {"chat_template": "{% if %}"}, "chat template"),
+    ],
+)
+def test_a_value_that_transformers_trips_on_gets_one_line(file, change, cause, folder, refused):
+    path = folder / file
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    assert cause in refused("generate", folder, "Hi")
 
 
 def test_ctrl_c_stops_cleanly(folder, moekit_command, monkeypatch):

@@ -60,8 +60,9 @@ def build_model(model: Model, request: Request, progress: Progress | None = None
             progress(done, len(paths))
     host.name_or_path = host.config.name_or_path = model.tensors.name
     if (file := model.tensors.folder / "generation_config.json").exists():
+        values = dict(read_config(file).values)
         try:
-            settings = type(host.generation_config).from_dict(dict(read_config(file).values))
+            settings = type(host.generation_config).from_dict(values)
         except (ValueError, TypeError) as error:
             raise MoEError(f"cannot use {file}: {one_line(error)}") from error
         host.generation_config = settings
@@ -109,7 +110,13 @@ def _without_blocks(model: Model, config: Any, dtype: torch.dtype) -> tuple[Any,
 
     def build(self: Any, config: Any) -> None:
         # from_pretrained builds on the meta device, so the blocks dropped here took no memory.
-        usual.__init__(self, config)
+        try:
+            usual.__init__(self, config)
+        except (KeyError, TypeError, ValueError) as error:  # a value that its validators let by
+            raise MoEError(
+                f"transformers cannot build the model of {model.tensors.config.origin}: "
+                f"{type(error).__name__}: {one_line(error)}"
+            ) from error
         paths.update(find_blocks(self, model.architecture))
         for path in paths.values():
             self.set_submodule(path, torch.nn.Identity())

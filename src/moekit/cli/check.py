@@ -53,7 +53,7 @@ def check(
     checkpoint = common.open_model(model)
     options = Options(input_format=input_format)
     request = common.make_request(checkpoint, device, dtype, quantize, options)
-    all_ids = common.load_tokenizer(checkpoint)(passage, return_tensors="pt")["input_ids"][0]
+    all_ids = common.tokenize(common.load_tokenizer(checkpoint), passage)[0]
     if len(all_ids) < 2:
         raise MoEError(f"{text} has {len(all_ids)} token; expected at least 2")
     windows = [ids for ids in all_ids[:max_tokens].split(WINDOW) if len(ids) > 1]

@@ -99,6 +99,22 @@ def load_tokenizer(model: Model) -> Any:
         raise MoEError(f"cannot load the tokenizer in {folder}: {one_line(error)}") from error
 
 
+def tokenize(tokenizer: Any, text: str, *, as_chat: bool = False) -> torch.Tensor:
+    """`[1, tokens]` ids. With `as_chat`, of a user's turn, if the tokenizer has a template."""
+    try:
+        if as_chat and tokenizer.chat_template:
+            turn = [{"role": "user", "content": text}]
+            return tokenizer.apply_chat_template(
+                turn, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+            )["input_ids"]
+        return tokenizer(text, return_tensors="pt")["input_ids"]
+    except Exception as error:  # a template can raise anything
+        raise MoEError(
+            "the tokenizer failed; check tokenizer_config.json and the chat template: "
+            f"{one_line(error)}"
+        ) from error
+
+
 @contextmanager
 def _without_byte_order_marks(folder: Path) -> Iterator[Path]:
     """`folder`, or a clean copy of its small files: transformers rejects the marks."""

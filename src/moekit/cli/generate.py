@@ -41,6 +41,9 @@ def generate(
     """
     if not prompt.strip():
         raise MoEError("PROMPT is empty; expected some text")
+    # Python gives the bytes of an argument that it cannot decode as lone surrogates.
+    if any("\ud800" <= character <= "\udfff" for character in prompt):
+        raise MoEError("PROMPT holds bytes that are not text; expected UTF-8")
     checkpoint = common.open_model(model)
     tokenizer = common.load_tokenizer(checkpoint)
     request = common.make_request(checkpoint, device, dtype, quantize, Options(backend=backend))
@@ -50,16 +53,7 @@ def generate(
         if gpu_experts > (total := checkpoint.architecture.num_experts):
             raise MoEError(f"--gpu-experts is {gpu_experts}; expected at most {total}")
         request = dataclasses.replace(request, gpu_experts=gpu_experts)
-    if tokenizer.chat_template and not raw:
-        inputs = tokenizer.apply_chat_template(
-            [{"role": "user", "content": prompt}],
-            add_generation_prompt=True,
-            return_dict=True,
-            return_tensors="pt",
-        )
-    else:
-        inputs = tokenizer(prompt, return_tensors="pt")
-    ids = inputs["input_ids"].to(request.device)
+    ids = common.tokenize(tokenizer, prompt, as_chat=not raw).to(request.device)
     host = common.load_quietly(checkpoint, request)
     running = _describe(host)
     streamer = _TimedStreamer(tokenizer)
