@@ -53,7 +53,9 @@ def pair(
         "to_logits": torch.randn(experts, hidden, device=device) * hidden**-0.5,
         "shared": torch.nn.Linear(hidden, hidden, dtype=dtype, device=device).requires_grad_(False),
     } | arguments
-    options = Options(**{"input_format": "none"} | (options or {}))
+    # Where the cpu backend rounds 16-bit products depends on the processor and an expert's rows.
+    backend = "reference" if (device, dtype) == ("cpu", torch.bfloat16) else "auto"
+    options = Options(**{"backend": backend, "input_format": "none"} | (options or {}))
 
     def build(options, **more):
         return MoE(
