@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import operator
 import os
 import subprocess
 import sys
@@ -20,27 +21,45 @@ pytestmark = [
 TOLERANCE = {"bf16": 1e-2, "fp8": 6e-2, "modelopt-nvfp4": 1e-2, "compressed-nvfp4": 1e-2}
 
 
-def run(folder, function, dialect):
+def run(folder, function, dialect, **variables):
+    """The output goes to a file in `folder` as it comes, so it outlives a run that is killed."""
     paths = [write_moekit_metadata(folder), ROOT / "src", os.environ.get("PYTHONPATH", "")]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
-    command = [sys.executable, "-m", "tests.integrations.vllm_layers", function, dialect]
-    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-4000:]
-    line = next(line for line in reversed(result.stdout.splitlines()) if line.startswith("{"))
-    print(dialect, line)
-    return json.loads(line)
+    environment = os.environ | variables | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
+    del environment["PYTEST_CURRENT_TEST"]  # under which Humming chooses other kernels
+    command = [sys.executable, "-um", "tests.integrations.vllm_layers", function, dialect]
+    log = folder / f"{function}-{dialect}.log"
+    with log.open("w") as file:
+        done = subprocess.run(command, cwd=ROOT, env=environment, stdout=file, stderr=file)
+    output = log.read_text()
+    print(output[-4000:])
+    assert done.returncode == 0
+    return json.loads(next(line for line in output.splitlines()[::-1] if line.startswith("{")))
+
+
+def errors_of(folder, dialect, **variables):
+    """Once each side is known to be right, and the plug-in's graph to equal its eager call."""
+    figures = run(folder, "compare_with_stock", dialect, **variables)
+    stock, plugged = figures["methods"]
+    assert plugged == f"Moekit{stock}"
+    errors = {label: list(each.values()) for label, each in figures["errors"].items()}
+    assert errors["graph to eager"] == [0, 0]
+    for error in errors["plug-in to fp32"] + errors["stock to fp32"]:
+        assert error < TOLERANCE[dialect]
+    return errors
 
 
 @pytest.mark.parametrize("dialect", TOLERANCE)
 def test_the_plugin_matches_stock_vllm_eagerly_and_from_a_graph(dialect, tmp_path):
-    figures = run(tmp_path, "compare_with_stock", dialect)
-    stock, plugged = figures["methods"]
-    assert plugged == f"Moekit{stock}"
-    for errors in figures["errors"].values():
-        assert all(errors[name] < TOLERANCE[dialect] for name in ("eager", "graph", "exact")), (
-            errors
-        )
-        assert errors["graph"] == errors["eager"]
+    # By default vLLM rounds its activations' scales to powers of two. Its rounding errors are then
+    # independent of moekit's, and the distance between the two is that of both together.
+    variables = {"VLLM_USE_DEEP_GEMM_E8M0": "0"} if dialect == "fp8" else {}
+    errors = errors_of(tmp_path, dialect, **variables)
+    assert all(error < TOLERANCE[dialect] for error in errors["plug-in to stock"])
+
+
+def test_in_fp8_the_plugin_is_no_further_from_fp32_than_vllms_default(tmp_path):
+    errors = errors_of(tmp_path, "fp8")
+    assert all(map(operator.le, errors["plug-in to fp32"], errors["stock to fp32"]))
 
 
 def test_no_batch_size_compiles_after_the_first_call(tmp_path):

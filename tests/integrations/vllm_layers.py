@@ -4,11 +4,13 @@ As a script, it compares the plug-in with stock vLLM on a GPU, and prints the fi
 """
 
 import contextlib
+import faulthandler
 import functools
 import json
 import os
 import sys
 import tempfile
+import time
 
 import torch
 from vllm.config import VllmConfig, set_current_vllm_config
@@ -165,26 +167,38 @@ def _switch_on():
     load_general_plugins()
 
 
+def _note(*words):
+    """So that a run that is cut short shows how far it came."""
+    print(f"{time.process_time():.0f} s of CPU:", *words, flush=True)
+
+
 def compare_with_stock(dialect):
     weights = _with_one_global_scale(make_weights(dialect))
-    backend = "humming" if "nvfp4" in dialect else "triton"
-    stock = Layer(dialect, backend=backend, max_tokens=2048).load(weights)
+    stock = Layer(dialect, backend="humming" if "nvfp4" in dialect else "triton", max_tokens=2048)
     _switch_on()
     plugged = Layer(dialect).load(weights)
     reference = moekit.Experts(**weights, options=moekit.Options(backend="reference"))
     exact = moekit.MoE(moekit.Router(EXPERTS, TOP_K), reference)
-    figures = {}
-    for tokens in (300, 1):
-        x, logits = inputs(tokens)
-        eager, expected = plugged(x, logits), stock(x, logits)
-        figures[tokens] = {
-            "eager": relative_error(eager, expected),
-            "graph": relative_error(_replayed(plugged, x, logits), expected),
-            "exact": relative_error(eager, exact(x, logits=logits)),
-            "stock_exact": relative_error(expected, exact(x, logits=logits)),
-        }
+    # Several single tokens, since the rounding error of one is noisy.
+    batches = {"prefill": [inputs(300)], "decode": [inputs(1) for _ in range(16)]}
+
+    def outputs(call):
+        return {name: torch.cat([call(*one) for one in each]) for name, each in batches.items()}
+
+    errors = {}
+
+    def compare(label, found, expected):
+        errors[label] = {name: relative_error(found[name], expected[name]) for name in batches}
+        _note(label, errors[label])
+
+    eager, fp32 = outputs(plugged), outputs(lambda x, logits: exact(x, logits=logits))
+    compare("plug-in to fp32", eager, fp32)
+    compare("graph to eager", outputs(functools.partial(_replayed, plugged)), eager)
+    theirs = outputs(stock.load(weights))  # last, since Humming compiles for a minute or more
+    compare("stock to fp32", theirs, fp32)
+    compare("plug-in to stock", eager, theirs)
     methods = [type(layer.experts.quant_method).__name__ for layer in (stock, plugged)]
-    return {"methods": methods, "errors": figures}
+    return {"methods": methods, "errors": errors}
 
 
 def compiles_after_the_first_call(dialect):
@@ -218,5 +232,8 @@ def host_times(dialect):
 
 
 if __name__ == "__main__":
+    faulthandler.enable()
+    faulthandler.dump_traceback_later(150)  # shows where a slow run is, and lets it go on
+    _note("vLLM is imported")
     torch.manual_seed(0)
     print(json.dumps(globals()[sys.argv[1]](sys.argv[2])))
