@@ -1,6 +1,7 @@
 """One projection on the CPU: each expert's rows times its matrix, by the fastest route there is."""
 
 import functools
+import threading
 from collections.abc import Iterator
 
 import torch
@@ -17,6 +18,8 @@ LARGE_MATRIX = 1 << 18
 
 # Some experts, each with its number of rows.
 Batch = dict[int, int]
+
+_thread = threading.local()
 
 
 class Projection:
@@ -60,7 +63,17 @@ class Projection:
         elif weight.dtype == torch.float32:
             yield weight[expert]
         else:
-            yield from (piece.float() for piece in weight[expert].split(step))
+            yield from map(_widen, weight[expert].split(step))
+
+
+def _widen(piece: torch.Tensor) -> torch.Tensor:
+    """`piece` in fp32, until this thread's next call: new memory would miss the cache each time."""
+    if not piece.is_contiguous():
+        return piece.float()
+    if len(getattr(_thread, "room", ())) < piece.numel():
+        with torch.inference_mode(False):  # so that later calls can write it in any mode
+            _thread.room = piece.new_empty(piece.numel(), dtype=torch.float32)
+    return _thread.room[: piece.numel()].view(piece.shape).copy_(piece)
 
 
 @functools.cache
