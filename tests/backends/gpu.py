@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from moekit.tuning.candidates import families
-from moekit.tuning.defaults import portable_config
+from moekit.tuning.defaults import first_config
 
 DEVICE = "cuda"
 # The backend would step down to the portable kernel, and the test would pass on that.
@@ -25,7 +25,7 @@ def config_for(kernel, experts, top_k):
     if kernel not in problem.kernels:
         pytest.skip(f"the {kernel} kernel does not run this layer on this card")
     if kernel == "portable":
-        return portable_config(problem, backend.card, 32)
+        return first_config(problem, backend.card, "portable", 32)
     for power in range(14):
         for family in families(problem, backend.card, 2**power):
             if family.start.kernel == kernel:

@@ -2,11 +2,12 @@
 
 import pytest
 import torch
+import triton
 
 from moekit import Activation, Format, Router
 from moekit.backends.triton.backend import TritonBackend
 from moekit.backends.triton.support import UNBUILDABLE
-from moekit.tuning.defaults import portable_config, tile_width
+from moekit.tuning.defaults import first_config, tile_width
 from tests.kernels import offline
 from tests.kernels.support import config
 from tests.support import build, random_weights
@@ -24,10 +25,10 @@ PORTABLE = {
     "int8": {"format": "int8", "input_format": "int8-token", "activation": "gelu-tanh"},
     "int4": {"format": ZEROS, "tokens": 300, "activation": Activation("silu", limit=3.0)},
 }
-TOKEN = config("token", 1, (16, 2, 1, 2))
-NARROW = config("packed", 8, (128, 256, 2, 4), (64, 128, 4, 4))
-BROAD = config("packed", 128, (128, 64, 5, 4), (256, 128, 3, 8))
-WIDE = config("wide", 128, (256, 128, 4, 4), (256, 128, 3, 4))
+TOKEN = config("token", 1, (2, 2, 1, 4, 4), (8, 1, 1, 4, 2))
+NARROW = config("packed", 8, (64, 128, 3, 4, 1, 2), (128, 128, 2, 4, 4))
+BROAD = config("packed", 128, (128, 64, 4, 4, 1, 4), (128, 64, 5, 8, 4))
+WIDE = config("wide", 128, (256, 128, 4, 4), (256, 128, 3, 4, 1, 2))
 STATIC = {"input_format": "fp8-tensor", "input_scale": 0.1, "down_input_scale": 0.1}
 UNGATED = {"gated": False, "activation": "relu2", "weight_on_input": True}
 HOPPER = {
@@ -40,7 +41,8 @@ HOPPER = {
     "packed fp8": (NARROW, {"format": "fp8-channel", **UNGATED}),
     "packed int4": (NARROW, {"format": ZEROS, "dtype": torch.float16}),
     "packed nvfp4": (BROAD, {"format": "nvfp4", **UNGATED}),
-    "packed mxfp4": (BROAD, {"format": "mxfp4"}),
+    "packed mxfp4": (NARROW, {"format": "mxfp4"}),
+    "packed block": (NARROW, {"format": "fp8-block"}),
     "wide bf16": (WIDE, {"bias": True, "activation": "swiglu-oai"}),
     "wide fp16": (WIDE, {"dtype": torch.float16, **UNGATED}),
     "wide block": (WIDE, {"format": "fp8-block"}),
@@ -64,7 +66,7 @@ def kernels_of(architecture, chosen, *, tokens=9, router=None, **arguments):
         backend = TritonBackend(experts._describe())
         launches, problem = backend.launches(2), backend.schedule(2, x.dtype).problem
         assert not UNBUILDABLE
-        chosen = chosen or portable_config(problem, backend.card, tile_width(tokens / 4))
+        chosen = chosen or first_config(problem, backend.card, "portable", tile_width(tokens / 4))
         assert chosen.kernel in problem.kernels
         launches.run(x, scores, chosen, summed=True)
     assert any("gemm" in kernel.name or "token" in kernel.name for kernel in kernels)
@@ -86,6 +88,15 @@ def test_hopper_kernels_compile_with_no_operand_hazard(case):
     chosen, arguments = HOPPER[case]
     for kernel in kernels_of(90, chosen, **arguments):
         assert not offline.count_operand_hazards(offline.disassemble(kernel)), kernel.name
+
+
+def test_a_hosts_compile_hook_does_not_fail_the_launch(monkeypatch):
+    seen = []
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_post_compile_hook", lambda fn, **_: seen.append(fn.name)
+    )
+    kernels_of(90, None, activation=Activation("relu2"), gated=False)
+    assert "_portable_gemm" in seen
 
 
 def test_the_hazard_count_sees_a_write_to_a_pending_operand():

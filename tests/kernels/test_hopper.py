@@ -16,7 +16,7 @@ pytestmark = [
     ),
 ]
 PACKED = [
-    *("mxfp8", "mxfp4", "nvfp4", "int4", "fp8-tensor", "fp8-channel"),
+    *("mxfp8", "mxfp4", "nvfp4", "int4", "fp8-tensor", "fp8-channel", "fp8-block"),
     Format("int4", group=32, zero_points=True),
 ]
 # Sizes that fill no tile, with each optional part in one of the two.
@@ -25,7 +25,7 @@ LAYERS = {
     "ungated": ({"gated": False}, {"activation": "relu2", "weight_on_input": True}),
 }
 HIDDEN, INTERMEDIATE = 704, 320
-WIDE = config("wide", 128, (256, 128, 4, 4), (256, 128, 3, 4))
+WIDE = config("wide", 128, (256, 128, 4, 4), (256, 128, 3, 4, 1, 2))
 
 
 def error_on(layer, format, tokens, chosen, dtype=torch.bfloat16, rows=None, **arguments):
@@ -46,9 +46,9 @@ def error_on(layer, format, tokens, chosen, dtype=torch.bfloat16, rows=None, **a
 
 
 @pytest.mark.parametrize("layer", LAYERS)
-@pytest.mark.parametrize("format", [None, "fp8-block", *PACKED], ids=str)
+@pytest.mark.parametrize("format", [None, *PACKED], ids=str)
 def test_token_kernel(format, layer):
-    assert error_on(layer, format, 3, config("token", 1, (16, 2, 1, 2), (16, 1, 1, 4))) < 1e-2
+    assert error_on(layer, format, 3, config("token", 1, (4, 2, 1, 4, 2), (8, 1, 1, 4))) < 1e-2
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_token_kernel(format, layer):
 )
 @pytest.mark.parametrize(
     "chosen",
-    [config("token", 1, (16, 4, 1, 4), (16, 2, 1, 16)), config("packed", 8, (64, 128, 3, 4))],
+    [config("token", 1, (2, 4, 1, 4, 4), (16, 2, 1, 16, 2)), config("packed", 8, (64, 128, 3, 4))],
     ids=str,
 )
 def test_fused_routing_with_an_expert_map(options, chosen):
@@ -78,13 +78,26 @@ def test_fused_routing_with_an_expert_map(options, chosen):
 @pytest.mark.parametrize(
     ("tokens", "chosen"),
     [
-        (19, config("packed", 16, (128, 256, 2, 4), (64, 128, 4, 4))),
-        (330, config("packed", 128, (128, 64, 5, 4), (256, 128, 3, 8))),
+        (19, config("packed", 16, (64, 128, 5, 4, 1, 4), (128, 128, 3, 4, 4))),
+        (330, config("packed", 64, (128, 64, 4, 4, 2), (128, 64, 4, 8, 1, 2))),
     ],
     ids=["narrow", "broad"],
 )
 def test_packed_kernel(format, layer, tokens, chosen):
     assert error_on(layer, format, tokens, chosen) < 1e-2
+
+
+@pytest.mark.parametrize(
+    "chosen",
+    [
+        config("packed", 128, (128, 64, 4, 4, 1, 4), (128, 64, 6, 4, 4)),
+        config("packed", 256, (128, 64, 5, 8, 1, 4)),
+        config("packed", 8, (128, 256, 2, 4), (64, 256, 3, 4, 8)),
+    ],
+    ids=str,
+)
+def test_packed_kernel_at_the_ends_of_its_range(chosen):
+    assert error_on("gated", "nvfp4", 700, chosen) < 1e-2
 
 
 @pytest.mark.parametrize(

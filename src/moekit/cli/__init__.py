@@ -9,10 +9,17 @@ import torch
 import typer
 
 import moekit
-from moekit.cli import check, generate, inspect, quantize
+from moekit.cli import bench, check, generate, inspect, quantize, tune
 from moekit.errors import MoEError
 
-COMMANDS = (generate.generate, inspect.inspect, check.check, quantize.quantize)
+COMMANDS = (
+    generate.generate,
+    inspect.inspect,
+    check.check,
+    quantize.quantize,
+    bench.bench,
+    tune.tune,
+)
 INTERRUPTED = 128 + signal.SIGINT
 
 
@@ -27,7 +34,7 @@ def _root(
         bool, typer.Option("--version", callback=_show_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Run, inspect and quantize Mixture-of-Experts models.
+    """Run, inspect, quantize and time Mixture-of-Experts models.
 
     Example: moekit generate ibm-granite/granite-3.1-1b-a400m-instruct "What is an expert?"
     """

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
-from moekit.kernels.operands import Matrix
+from moekit.kernels.operands import Layout, Matrix
 
 # Triton's own cast takes a slow conversion for each value. This moves sign, exponent and mantissa
 # to their bf16 places, and corrects the bias by 2^120. It does not know NaN, which no weight is.
@@ -41,20 +41,21 @@ def decode_ue8m0(codes: tl.tensor) -> tl.tensor:
     )
 
 
+@triton.constexpr_function
+def strides_of(layout: Layout, part: str) -> tuple[int, ...]:
+    others = layout.scale_strides if part == "scale" else layout.zero_strides
+    return layout.strides if part == "data" else others
+
+
 @triton.jit
 def address(
     matrix: Matrix, part: tl.constexpr, expert: tl.tensor, row: tl.tensor, column: tl.tensor
 ) -> tl.tensor:
     """Pointers into a matrix's "data", "scale" or "zero_point"."""
-    if part == "data":
-        start = matrix.data
-        strides: tl.constexpr = matrix.layout.strides
-    elif part == "scale":
-        start = matrix.scale
-        strides: tl.constexpr = matrix.layout.scale_strides  # type: ignore[no-redef]
-    else:
-        start = matrix.zero_point
-        strides: tl.constexpr = matrix.layout.zero_strides  # type: ignore[no-redef]
+    start = (
+        matrix.data if part == "data" else matrix.scale if part == "scale" else matrix.zero_point
+    )
+    strides: tl.constexpr = strides_of(matrix.layout, part)
     across = column if strides[2] == 1 else tl.cast(column, tl.int64) * strides[2]
     return start + tl.cast(expert, tl.int64) * strides[0] + row.to(tl.int64) * strides[1] + across
 

@@ -12,6 +12,8 @@ import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
+from moekit.kernels import hooks  # noqa: F401 (here, as every kernel imports this file)
+
 
 @triton.jit
 def await_previous() -> None:

@@ -144,14 +144,17 @@ def _place(
         rows = _histogram(routes, start, stop, block)
     else:
         rows = before
-        batch: tl.constexpr = max(1, min(64, 16384 // bins))
-        for first in range(0, planners, batch):
-            other = first + tl.arange(0, batch)[:, None]
-            theirs = tl.load(counts + other * bins + experts[None, :], other < planners, 0)
-            rows += tl.sum(theirs, 0)
-            before += tl.sum(tl.where(other < planner, theirs, 0), 0)
+        # A row at a time: Triton's sum across warps has bank conflicts that cost 5 microseconds.
+        for first in range(0, planners, 16):
+            for offset in tl.static_range(16):
+                other = first + offset
+                theirs = tl.load(counts + other * bins + experts, other < planners, 0)
+                rows += theirs
+                before += tl.where(other < planner, theirs, 0)
     cursors += planner * bins * _CURSOR_STRIDE
-    tl.store(cursors + experts * _CURSOR_STRIDE, before)
+    # A whole sector each, or the first atomic would wait for memory to supply the rest.
+    sector = experts[:, None] * _CURSOR_STRIDE + tl.arange(0, 8)[None, :]
+    tl.store(cursors + sector, before[:, None])
     spans = tl.cdiv(rows, tokens)
     row_starts = first_row + tl.cumsum(rows, 0) - rows
     tile_starts = tl.cumsum(spans, 0) - spans
@@ -189,7 +192,7 @@ def variant(tokens: int, top_k: int) -> tuple[int, bool, int]:
     """The pairs a step, whether one planner does all, and the tokens that it can route itself."""
     pairs = tokens * top_k
     block = 128 if pairs <= 128 else 1024 if 512 < pairs <= 1024 else 512
-    routed = 0 if pairs > 512 or tokens > 32 else 8 if tokens <= 8 else 32
+    routed = 8 if tokens <= 8 and pairs <= 512 else 0
     return block, pairs <= block, routed
 
 

@@ -136,9 +136,13 @@ def choose(
     part: tl.tensor,
     lane: tl.tensor,
     slot: tl.tensor,
+    ranks: tl.tensor,
     cache: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """`[tokens, 1, slots]` ids and weights. The caller's indexes fix the layout in Gluon."""
+    """`[tokens, 1, slots]` ids and weights. The caller's indexes fix the layout in Gluon.
+
+    With fewer `ranks` than `top_k`, only that many ids mean anything, and no weight.
+    """
     contest: tl.constexpr = logits.contest
     rule: tl.constexpr = contest.rule
     row = logits.raw + token.to(tl.int64) * rule.num_experts
@@ -165,11 +169,11 @@ def choose(
             if logits.bias is not None:
                 merit += tl.load(logits.bias + place, real, 0.0, cache_modifier=cache)
             merits = tl.where(real, _key(_bounded(tl.where(raw != raw, raw, merit))), _TAKEN)
-        if rule.groups is not None:
+        if rule.groups is not None and rule.groups[1] < rule.groups[0]:
             merits = _drop_groups(merits, part, contest)
         ids = (token * 0 + slot * 0).to(tl.int32)
         picked = ids
-        for rank in range(rule.top_k):
+        for rank in range(ranks):
             key = _largest(merits)
             best = tl.where(merits == key, expert, rule.num_experts)
             best = tl.min(tl.min(best, 1, keep_dims=True), 2, keep_dims=True)
@@ -205,7 +209,9 @@ def route_tokens(
     part = tl.arange(0, contest.parts)[None, :, None]
     lane = tl.arange(0, contest.lanes)[None, None, :]
     slot = tl.arange(0, contest.slots)[None, None, :]
-    chosen, shares = choose(logits, tl.minimum(token, tokens - 1), part, lane, slot, "")
+    chosen, shares = choose(
+        logits, tl.minimum(token, tokens - 1), part, lane, slot, contest.rule.top_k, ""
+    )
     pair = token.to(tl.int64) * contest.rule.top_k + _unaligned(slot, token)
     live = (token < tokens) & (slot < contest.rule.top_k)
     tl.store(ids + pair, chosen, live)

@@ -11,8 +11,10 @@ class Tile:
     depth: int  # columns in flight at a pipeline stage
     stages: int
     warps: int
-    blocks: int = 1  # runs of `rows` that one program takes in turn
+    blocks: int = 1  # runs of `rows` that one program takes
+    reach: int = 1  # stages whose weights are fetched together
 
     def __str__(self) -> str:
         blocks = f"{self.blocks} x " if self.blocks > 1 else ""
-        return f"{blocks}{self.rows}x{self.depth} ({self.stages} stages, {self.warps} warps)"
+        reach = f"x{self.reach}" if self.reach > 1 else ""
+        return f"{blocks}{self.rows}x{self.depth}{reach} ({self.stages} stages, {self.warps} warps)"

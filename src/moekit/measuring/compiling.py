@@ -29,7 +29,11 @@ def compilers() -> Iterator[ProcessPoolExecutor]:
     try:
         yield pool
     finally:
-        pool.shutdown(cancel_futures=True)
+        # Unloading torch takes each worker seconds, and they hold nothing.
+        workers_left = list(pool._processes.values())
+        pool.shutdown(wait=False, cancel_futures=True)
+        for worker in workers_left:
+            worker.kill()
 
 
 def _start_worker(device: int) -> None:
@@ -48,17 +52,17 @@ def _start_worker(device: int) -> None:
 
 
 @functools.cache
-def _weightless_layer(workload: Workload) -> MoE:
+def weightless_layer(workload: Workload) -> MoE:
     return random_layer(workload, _META)
 
 
 def compile_config(workload: Workload, tokens: int, config: Config | None) -> None:
     """Without `config`, whichever the layer would choose."""
-    layer, shape = _weightless_layer(workload), workload.shape
+    layer, shape = weightless_layer(workload), workload.shape
     backend = TritonBackend(layer.experts._describe())
     x = torch.empty(tokens, shape.hidden, dtype=workload.dtype, device=_META)
     scores = layer.router._scores(torch.empty(tokens, shape.experts, device=_META), None)
-    config = config or backend.schedule(shape.top_k, workload.dtype).config(tokens)
+    config = config or backend.config(backend.schedule(shape.top_k, workload.dtype), tokens)
     # The process that runs the config meets the same error, and deals with it.
     with contextlib.suppress(Exception):
         backend.launches(shape.top_k).run(x, scores, config, summed=True)

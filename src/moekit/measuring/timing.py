@@ -18,27 +18,29 @@ def time_calls(
     batches: Sequence[tuple[Any, ...]],
     device: torch.device,
     replays: int = 15,
+    *,
+    graph: bool = True,
 ) -> float:
-    """Median microseconds a call. On a GPU, all batches are replayed as one CUDA graph."""
+    """Median microseconds a call. With `graph`, a GPU replays all batches as one CUDA graph."""
     for batch in batches[:2]:
         call(*batch)
-    if device.type != "cuda":
-        return _time_on_host(call, batches, replays)
-    graph = torch.cuda.CUDAGraph()
+    if device.type != "cuda" or not graph:
+        return _time_on_host(call, batches, device, replays)
+    captured = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
     # Not `torch.cuda.graph`, whose garbage collection would take most of a tuning run.
     with torch.cuda.stream(_capture_stream(device)):
-        graph.capture_begin()
+        captured.capture_begin()
         try:
             for batch in batches:
                 call(*batch)
         finally:
-            graph.capture_end()
-    graph.replay()
+            captured.capture_end()
+    captured.replay()
     events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
     events[0].record()
     for event in events[1:]:
-        graph.replay()
+        captured.replay()
         event.record()
     torch.cuda.synchronize()
     spans = [start.elapsed_time(end) for start, end in itertools.pairwise(events)]
@@ -51,12 +53,14 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def _time_on_host(
-    call: Callable[..., object], batches: Sequence[tuple[Any, ...]], most: int
+    call: Callable[..., object], batches: Sequence[tuple[Any, ...]], device: torch.device, most: int
 ) -> float:
     spans: list[float] = []
     for batch in itertools.islice(itertools.cycle(batches), most):
         start = time.perf_counter()
         call(*batch)
+        if device.type == "cuda":
+            torch.cuda.synchronize()
         spans.append(time.perf_counter() - start)
         if sum(spans) > 1:
             break
@@ -110,12 +114,12 @@ class Work(NamedTuple):
 def work_of(layer: MoE, tokens: int, dtype: torch.dtype) -> Work:
     experts, top_k = layer.experts._describe(), layer.router.top_k
     weights = [weight for weight in (experts.gate, experts.up, experts.down) if weight is not None]
-    reached = 1 - (1 - top_k / experts.local_experts) ** tokens
+    reached = 1 - (1 - top_k / experts.global_experts) ** tokens
     moved = reached * sum(weight.nbytes for weight in weights)
     values = len(weights) * experts.hidden_size * experts.intermediate_size
     in_fp8 = isinstance(experts.up, QuantizedWeight) and experts.up.format.name.startswith("fp8")
     return Work(
         moved + 2 * tokens * experts.hidden_size * dtype.itemsize,
-        2 * tokens * top_k * values,
+        2 * tokens * top_k * values * experts.local_experts / experts.global_experts,
         in_fp8,
     )

@@ -1,10 +1,12 @@
-"""Finding a layer's fastest right config for a token count."""
+"""Finding a layer's fastest right config for each token count."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable
-from concurrent.futures import Executor, Future
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, Future, wait
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -13,12 +15,13 @@ from moekit.backends.triton.support import rounding
 from moekit.errors import MoEError
 from moekit.layer import MoE
 from moekit.measuring.accuracy import error_bound, exact_output, relative_error
-from moekit.measuring.compiling import compile_config
-from moekit.measuring.timing import time_calls
-from moekit.measuring.workloads import Workload, random_batches
+from moekit.measuring.compiling import compile_config, compilers, weightless_layer
+from moekit.measuring.timing import time_calls, work_of
+from moekit.measuring.workloads import Workload, random_batches, random_layer
 from moekit.routing import Scores
+from moekit.tuning import files
 from moekit.tuning.candidates import families
-from moekit.tuning.records import Card, Config, Problem
+from moekit.tuning.records import Config
 
 _FINALISTS = 3
 _TRIAL_MICROSECONDS = 6000
@@ -26,25 +29,66 @@ _TRIAL_MICROSECONDS = 6000
 _HOPELESS = 1.5
 
 
-def start_compiling(
-    pool: Executor, workload: Workload, problem: Problem, card: Card, counts: Iterable[int]
-) -> dict[int, list[Future[None]]]:
-    """For each token count, the jobs that it waits for."""
-    jobs: dict[tuple[Config, bool], Future[None]] = {}
-    waits: dict[int, list[Future[None]]] = {}
-    for tokens in counts:
-        waits[tokens] = []
-        for index, config in (
-            (index, config)
-            for family in families(problem, card, tokens)
-            for index, config in enumerate(family.covering())
-        ):
-            # Only the small kernels around the GEMMs depend on the count, but for the fused router.
-            key = (config, tokens == 1)
-            if key not in jobs or index == 0:
-                jobs[key] = pool.submit(compile_config, workload, tokens, config)
-            waits[tokens].append(jobs[key])
-    return waits
+class Step(NamedTuple):
+    """A token count that is done."""
+
+    workload: Workload
+    tokens: int
+    path: Path
+    config: Config
+    microseconds: float | None  # None if the file had it already
+    wrong: dict[Config, float]  # candidates that were rejected, with their errors
+
+
+def tune(
+    workloads: Sequence[Workload],
+    counts: Sequence[int],
+    folder: Path,
+    device: torch.device,
+    *,
+    again: bool = False,
+) -> Iterator[Step]:
+    """Each workload's file is rewritten after every count, so that a stopped run can go on."""
+    with compilers() as pool:
+        jobs = [_Job(workload, counts, folder, pool, again=again) for workload in workloads]
+        for job in jobs:
+            yield from job.run(device)
+
+
+class _Job:
+    """One workload. Its candidates start to compile at once."""
+
+    def __init__(
+        self, workload: Workload, counts: Sequence[int], folder: Path, pool: Executor, again: bool
+    ) -> None:
+        backend = TritonBackend(weightless_layer(workload).experts._describe())
+        problem, card = backend.schedule(workload.shape.top_k, workload.dtype).problem, backend.card
+        self.workload, self.counts = workload, counts
+        self.path = folder / files.file_name(problem, card)
+        self.entries = files.read_to_extend(self.path, problem, card)
+        self.waits: dict[int, list[Future[None]]] = {}
+        started: dict[tuple[Config, object], Future[None]] = {}
+        for tokens in counts if again else [one for one in counts if one not in self.entries]:
+            self.waits[tokens] = []
+            for family in families(problem, card, tokens):
+                for index, config in enumerate(family.covering()):
+                    # Only the small kernels depend on the count, but for the fused router.
+                    key = (config, tokens == 1 if index else tokens + 1)
+                    if key not in started:
+                        started[key] = pool.submit(compile_config, workload, tokens, config)
+                    self.waits[tokens].append(started[key])
+
+    def run(self, device: torch.device) -> Iterator[Step]:
+        layer = random_layer(self.workload, device) if self.waits else None
+        for tokens in self.counts:
+            time, wrong = None, {}
+            if layer is not None and tokens in self.waits:
+                trials = Trials(self.workload, layer, tokens)
+                wait(self.waits[tokens])
+                self.entries[tokens] = trials.best()
+                files.write(self.path, self.entries)
+                time, wrong = trials.time(self.entries[tokens]), trials.wrong
+            yield Step(self.workload, tokens, self.path, self.entries[tokens], time, wrong)
 
 
 class Trials:
@@ -57,6 +101,9 @@ class Trials:
         batches = random_batches(workload, tokens, self.device)
         self.exact = exact_output(layer, batches[0])
         self.calls = [(x, layer.router._scores(logits, None)) for x, logits in batches]
+        # Calls that read half a gigabyte find nothing in the cache, so few batches will do.
+        if work_of(layer, tokens, workload.dtype).bytes_moved > 1 << 29:
+            self.calls = self.calls[:4]
         self.times: dict[Config, float] = {}
         self.wrong: dict[Config, float] = {}  # with each one's error
 
@@ -106,7 +153,5 @@ class Trials:
 
     def _measure(self, config: Config, budget: float) -> float:
         expected = min(self.times.values(), default=math.inf)
-        # A call of 300 microseconds reads far more than any cache holds, so few batches will do.
-        calls = self.calls if expected < 300 else self.calls[:4]
-        replays = max(1, min(15, round(budget / (expected * len(calls)))))
-        return time_calls(functools.partial(self._run, config), calls, self.device, replays)
+        replays = max(2, min(15, round(budget / (expected * len(self.calls)))))
+        return time_calls(functools.partial(self._run, config), self.calls, self.device, replays)

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from moekit.activation import Activation
+from moekit.errors import MoEError, dtype_name
 from moekit.experts import Experts
 from moekit.formats.codec import Parts
-from moekit.formats.format import Format
+from moekit.formats.format import WEIGHT_FORMATS, Format
 from moekit.formats.tensors import QuantizedWeight, codec_of, present, quantize
 from moekit.formats.weights import Weight
 from moekit.layer import MoE
@@ -76,10 +77,19 @@ class Workload:
     dtype: torch.dtype = torch.bfloat16
     input_format: str = "auto"
 
+    def __str__(self) -> str:
+        shape = self.shape
+        sizes = f"{shape.experts} experts, top-{shape.top_k}, {shape.hidden} x {shape.intermediate}"
+        return f"{sizes}, {self.format or dtype_name(self.dtype)}"
+
     @classmethod
     def named(cls, shape: Shape, format: str, input_format: str = "auto") -> "Workload":
         if format in PLAIN:
             return cls(shape, None, PLAIN[format], input_format)
+        if format not in WEIGHT_FORMATS:
+            raise MoEError(
+                f"format is {format!r}; expected one of {', '.join((*PLAIN, *WEIGHT_FORMATS))}"
+            )
         return cls(shape, Format(format), torch.bfloat16, input_format)
 
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from moekit.kernels.tile import Tile
-from moekit.tuning import defaults
-from moekit.tuning.limits import find_fault
+from moekit.tuning.defaults import tile_width
 from moekit.tuning.records import Card, Config, Problem
+from moekit.tuning.tiles import tiles_of
 
 
 class Family(NamedTuple):
@@ -30,99 +30,25 @@ class Family(NamedTuple):
 
 def families(problem: Problem, card: Card, tokens: int) -> list[Family]:
     found = []
-    for start in _starts(problem, card, tokens):
-        tiles = {}
-        for name in ("up", "down"):
-            others = dict.fromkeys(_tiles(problem, start, up=name == "up"))
-            tiles[name] = [
-                tile
-                for tile in others
-                if tile != getattr(start, name)
-                and not find_fault(dataclasses.replace(start, **{name: tile}), problem, card)  # type: ignore[arg-type]
-            ]
-        found.append(Family(start, tiles["up"], tiles["down"]))
+    for kernel, width in _widths(problem, tokens):
+        ups, downs = (tiles_of(problem, card, kernel, width, up=up) for up in (True, False))
+        found.append(Family(Config(kernel, width, ups[0], downs[0]), ups[1:], downs[1:]))
     return found
 
 
-def _starts(problem: Problem, card: Card, tokens: int) -> Iterator[Config]:
-    load = tokens * problem.top_k / problem.experts
-    if "token" in problem.kernels and load <= 1 and tokens <= 16:
-        yield defaults.token_config(problem)
+def _widths(problem: Problem, tokens: int) -> Iterator[tuple[str, int]]:
+    """The kernels that can win, each with its tokens a tile."""
+    load = problem.load(tokens)
+    if "token" in problem.kernels and (tokens == 1 or (tokens <= 16 and load <= 0.5)):
+        yield "token", 1
         if tokens == 1:
             return
-    if "wide" in problem.kernels:
-        yield defaults.wide_config(problem)
-        if load > 32:
+    if "wide" in problem.kernels and load >= 8:
+        yield "wide", 128
+        if load > 40:
             return
-    widths = {defaults.tile_width(load), defaults.tile_width(0.8 * load)}
-    if "packed" in problem.kernels and load > 192:
-        widths.add(256)
-    for width in sorted(widths):
-        if "packed" in problem.kernels:
-            yield defaults.packed_config(problem, card, width)
-        if "packed" not in problem.kernels or problem.format.startswith("fp8"):
-            yield defaults.portable_config(problem, card, width)
-
-
-def _tiles(problem: Problem, start: Config, *, up: bool) -> Iterator[Tile]:
-    columns = problem.hidden if up else problem.intermediate
-    if start.kernel == "token":
-        items = -(-columns * problem.weight_bits // 512) * (1 if up else problem.top_k)
-        for warps, depth in itertools.product((2, 4, 8, 16), (1, 2, 4)):
-            if items / 16 <= warps * depth < 2 * items or (warps * depth >= 16 and items > 64):
-                yield Tile(16, depth, 1, warps)
-    elif start.kernel == "wide":
-        yield from (Tile(256, 128, stages, 4) for stages in (3, 4) if columns <= 1024)
-    elif start.kernel == "packed":
-        line = 1024 // problem.weight_bits  # columns in 128 bytes
-        sizes = [(128, line // 2, 3, 4), (128, line // 2, 4, 4), (128, line, 2, 4)]
-        if start.tokens <= 32:
-            sizes += [
-                (64, line, 2, 4),
-                (64, line, 3, 4),
-                (64, line // 2, 4, 4),
-                (256, line // 2, 3, 8),
-            ]
-        else:
-            sizes += [
-                (128, 64, 4, 4),
-                (256, 64, 5, 8),
-                (256, 128, 4, 8),
-                (128, 128, 3, 8),
-                (128, 128, 3, 4),
-            ]
-        yield from (Tile(*size) for size in sizes)
-    elif start.tokens > 32:
-        sizes = [
-            (64, 64, 4, 4),
-            (64, 128, 3, 4),
-            (128, 64, 4, 8),
-            (128, 128, 3, 8),
-            (128, 64, 3, 4),
-            (256, 64, 3, 8),
-        ]
-        yield from (Tile(*size) for size in sizes)
-    elif columns <= 512:
-        depth = min(128, max(32, 1 << (columns - 1).bit_length()))
-        sizes = [
-            (64, 4, 1),
-            (64, 4, 2),
-            (64, 4, 4),
-            (64, 4, 8),
-            (128, 3, 1),
-            (128, 3, 2),
-            (128, 3, 4),
-        ]
-        yield from (Tile(rows, depth, stages, 4, blocks) for rows, stages, blocks in sizes)
-    else:
-        sizes = [
-            (16, 256, 4, 1),
-            (16, 512, 3, 1),
-            (32, 128, 5, 2),
-            (32, 256, 3, 2),
-            (64, 128, 3, 4),
-            (64, 128, 5, 4),
-            (64, 256, 3, 4),
-            (128, 128, 3, 4),
-        ]
-        yield from (Tile(*size) for size in sizes)
+    kernel = "packed" if "packed" in problem.kernels else "portable"
+    for width in sorted({tile_width(load), tile_width(0.7 * load)}):
+        yield kernel, width
+    if kernel == "packed" and load >= 128 and not problem.block_scales:
+        yield kernel, 256

@@ -75,6 +75,14 @@ def read(path: Path) -> dict[int, Config]:
         raise MoEError(f"its entries are not configs by token count ({error!r})") from None
 
 
+def read_to_extend(path: Path, problem: Problem, card: Card) -> dict[int, Config]:
+    """Nothing if there is no file. A broken one is refused, as it would be overwritten."""
+    try:
+        return _checked(read(path), problem, card) if path.exists() else {}
+    except ValueError as error:
+        raise MoEError(f"cannot add to {path}: {error}; move it away or mend it") from None
+
+
 def write(path: Path, entries: dict[int, Config]) -> None:
     """Whole or not at all, an entry a line."""
     lines = (

@@ -1,65 +1,88 @@
 """Which tiles each kernel can be built with."""
 
+from moekit.kernels.hopper.pipeline import pipeline_of
 from moekit.kernels.tile import Tile
 from moekit.tuning.records import Card, Config, Problem
 
-# Each kernel's tokens a tile, and its tiles' rows, depth and warps.
-_CHOICES = {
-    "portable": (
-        (8, 16, 32, 64, 128, 256),
-        (16, 32, 64, 128, 256),
-        (32, 64, 128, 256, 512),
-        (1, 2, 4, 8),
-    ),
-    "token": ((1,), (16,), (1, 2, 4, 8), (1, 2, 4, 8, 16)),
-    "packed": ((8, 16, 32, 64, 128, 256), (64, 128, 256), (64, 128, 256, 512), (4, 8)),
-    "wide": ((128,), (256,), (128,), (4,)),
+_TOKENS, _BLOCKS = (8, 16, 32, 64, 128, 256), (1, 2, 4, 8, 16)
+# What each kernel allows of a config's tokens and of its tiles' fields. Any other field is 1.
+_CHOICES: dict[str, dict[str, tuple[int, ...]]] = {
+    "portable": {
+        "tokens": _TOKENS,
+        "rows": (16, 32, 64, 128, 256),
+        "depth": (32, 64, 128, 256, 512),
+        "stages": tuple(range(1, 9)),
+        "warps": (1, 2, 4, 8),
+        "blocks": _BLOCKS,
+    },
+    "token": {"rows": (2, 4, 8, 16), "depth": (1, 2, 4), "warps": _BLOCKS, "blocks": _BLOCKS},
+    "packed": {
+        "tokens": _TOKENS,
+        "rows": (64, 128),
+        "depth": (64, 128, 256),
+        "stages": tuple(range(2, 9)),
+        "warps": (4, 8),
+        "blocks": _BLOCKS,
+        "reach": (1, 2, 4),
+    },
+    "wide": {
+        "tokens": (128,),
+        "rows": (256,),
+        "depth": (128,),
+        "stages": (3, 4),
+        "warps": (4,),
+        "reach": (1, 2),
+    },
 }
-
-
-def shared_bytes(problem: Problem, kernel: str, tokens: int, tile: Tile, *, up: bool) -> int:
-    """About what a program's stages take. The compiler has the last word."""
-    if kernel in ("token", "wide"):
-        return 0 if kernel == "token" else tile.stages * (48 << 10) + (35 << 10)
-    rows = tile.rows * (2 if kernel == "portable" and up and problem.gated else 1)
-    scales = rows // 8 if problem.weight_bits < 16 and kernel == "packed" else 0
-    stage = tile.depth * (
-        rows * problem.weight_bits // 8 + tokens * problem.value_bits // 8 + scales // 2
-    )
-    steps = -(-(problem.hidden if up else problem.intermediate) // tile.depth) * tile.blocks
-    return min(tile.stages, steps) * stage
 
 
 def find_fault(config: Config, problem: Problem, card: Card) -> str | None:
     """Why `config` cannot run, if it cannot."""
     if config.kernel not in _CHOICES:
         return f"kernel is {config.kernel!r}; expected one of {tuple(_CHOICES)}"
-    tokens, *sizes = _CHOICES[config.kernel]
-    for up, tile in ((True, config.up), (False, config.down)):
-        fields = {
-            "tokens": (config.tokens, tokens),
-            **dict(
-                zip(
-                    ("rows", "depth", "warps"),
-                    zip((tile.rows, tile.depth, tile.warps), sizes, strict=True),
-                    strict=True,
-                )
-            ),
-            "stages": (tile.stages, (2, 3, 4) if config.kernel == "wide" else tuple(range(1, 9))),
-            "blocks": (tile.blocks, (1, 2, 4, 8, 16) if config.kernel == "portable" else (1,)),
-        }
-        for name, (value, allowed) in fields.items():
-            if type(value) is not int or value not in allowed:
-                return (
-                    f"the {config.kernel} kernel's {name} is {value!r}; expected one of {allowed}"
-                )
-        if config.kernel == "packed" and tile.rows < 16 * tile.warps:
+    kernel, tokens = config.kernel, config.tokens
+    return tile_fault(problem, card, kernel, tokens, config.up, up=True) or tile_fault(
+        problem, card, kernel, tokens, config.down, up=False
+    )
+
+
+def tile_fault(
+    problem: Problem, card: Card, kernel: str, tokens: int, tile: Tile, *, up: bool
+) -> str | None:
+    for name, value in {"tokens": tokens, **vars(tile)}.items():
+        allowed = _CHOICES[kernel].get(name, (1,))
+        if type(value) is not int or value not in allowed:
+            return f"the {kernel} kernel's {name} is {value!r}; expected one of {allowed}"
+    if kernel == "token":
+        return f"{tile} has more blocks than warps" if tile.blocks > tile.warps else None
+    sums = tile.rows * tokens
+    if kernel == "packed":
+        if tile.rows < 16 * tile.warps:
             return f"a tile of {tile.rows} rows is too small for {tile.warps} warps"
-        if config.kernel in ("portable", "packed"):
-            halves = 2 if config.kernel == "portable" and up and problem.gated else 1
-            if halves * tile.rows * config.tokens > 256 * 32 * tile.warps:
-                return f"the sums of {tile} by {config.tokens} tokens do not fit in registers"
-        needed = shared_bytes(problem, config.kernel, config.tokens, tile, up=up)
-        if needed > card.shared_bytes:
-            return f"{tile} needs {needed} bytes of shared memory; the card has {card.shared_bytes}"
+        if tile.blocks > 1 and -(-problem.columns(up) // tile.depth) % tile.reach:
+            return f"the blocks of {tile} do not end with a whole fetch"
+        if problem.block_scales and tile.depth > 128:
+            return f"{tile} is deeper than a block of scales"
+        sums *= 4 if problem.block_scales else 2  # decoding needs half of the registers
+    elif kernel == "portable" and up and problem.gated:
+        sums *= 2
+    if kernel != "wide" and sums > 256 * 32 * tile.warps:
+        return f"the sums of {tile} by {tokens} tokens do not fit in registers"
+    if (needed := shared_bytes(problem, kernel, tokens, tile, up=up)) > card.shared_bytes:
+        return f"{tile} needs {needed} bytes of shared memory; the card has {card.shared_bytes}"
     return None
+
+
+def shared_bytes(problem: Problem, kernel: str, tokens: int, tile: Tile, *, up: bool) -> int:
+    """About what a program's stages take. The compiler has the last word."""
+    if kernel == "wide":
+        return tile.stages * (48 << 10) + (35 << 10)
+    columns, gated = problem.columns(up), up and problem.gated
+    x = tile.depth * tokens * problem.value_bits // 8
+    weights = tile.depth * tile.rows * problem.weight_bits // 8
+    if kernel == "packed":
+        plan = pipeline_of(tile, tokens, columns, gated=gated, stepwise=problem.block_scales)
+        groups = tile.depth * tile.rows // 8  # a word of scales and one of zero points a block
+        return plan.stages * x + plan.slots * tile.reach * (weights + groups)
+    steps = -(-columns // tile.depth) * tile.blocks
+    return min(tile.stages, steps) * (x + weights * (2 if gated else 1))

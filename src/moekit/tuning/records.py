@@ -25,9 +25,8 @@ def card_of(device: torch.device) -> Card:
         return Card("no GPU", 0, 1, 99 << 10)
     found = torch.cuda.get_device_properties(device)
     architecture = 10 * found.major + found.minor
-    return Card(
-        found.name, architecture, found.multi_processor_count, found.shared_memory_per_block_optin
-    )
+    shared = found.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Card(found.name, architecture, found.multi_processor_count, shared)
 
 
 @dataclass(frozen=True)
@@ -43,6 +42,18 @@ class Problem:
     weight_bits: int
     value_bits: int  # of the layer's dtype
     kernels: tuple[str, ...]  # that can run it
+
+    @property
+    def block_scales(self) -> bool:
+        return "fp8-block" in self.format
+
+    def columns(self, up: bool) -> int:
+        """Of the up projection's weights, or else the down projection's."""
+        return self.hidden if up else self.intermediate
+
+    def load(self, tokens: int) -> float:
+        """The rows of an average expert."""
+        return tokens * self.top_k / self.experts
 
 
 @dataclass(frozen=True)

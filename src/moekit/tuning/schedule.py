@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from moekit.tuning import files
-from moekit.tuning.defaults import default_config, portable_config
+from moekit.tuning.defaults import default_config, first_config
 from moekit.tuning.records import Card, Config, Problem
 
 _INVARIANT_TOKENS = 64
@@ -15,7 +15,7 @@ class Schedule:
         self.problem, self.card = problem, card
         self._chosen: dict[tuple[int, bool], Config] = {}
         if batch_invariant:
-            fixed = portable_config(problem, card, _INVARIANT_TOKENS)
+            fixed = first_config(problem, card, "portable", _INVARIANT_TOKENS)
             self.tuned = files.Tuned("one for every batch, as batch_invariant asks", {1: fixed})
         else:
             self.tuned = files.find(problem, card)

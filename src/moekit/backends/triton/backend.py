@@ -81,7 +81,7 @@ class TritonBackend(Backend):
         launches = self.launches(top_k)
         schedule = self.schedule(top_k, x.dtype, x.format if isinstance(x, QuantizedRows) else None)
         expected = None if scored else choice.expected_rows  # type: ignore[union-attr]
-        config = self._config(schedule, x.shape[0], expected, summed=summed)
+        config = self.config(schedule, x.shape[0], expected, summed=summed)
         try:
             with on_device(self.description.device):
                 return launches.run(x, choice, config, summed=summed)
@@ -90,8 +90,13 @@ class TritonBackend(Backend):
                 raise
         return self._run(x, choice, summed=summed)
 
-    def _config(
-        self, schedule: Schedule, tokens: int, expected_rows: int | None, *, summed: bool
+    def config(
+        self,
+        schedule: Schedule,
+        tokens: int,
+        expected_rows: int | None = None,
+        *,
+        summed: bool = True,
     ) -> Config:
         layer, top_k = self.description, schedule.problem.top_k
         live = tokens * layer.local_experts // layer.global_experts
@@ -150,7 +155,7 @@ class TritonBackend(Backend):
     def warmup_sizes(self, max_tokens: int, top_k: int) -> list[int]:
         from moekit.kernels.plan import variant
 
-        layer, sizes = self.description, {}
+        layer, sizes = self.description, dict[object, int]()
         for tokens in range(1, min(max_tokens, self._chunk(top_k, self._dtypes()[0])) + 1):
             step = step_of(tokens * layer.local_experts // layer.global_experts)
             limits = (tokens == 1, tokens * top_k > _MOST_UNPLANNED_PAIRS)
@@ -164,7 +169,7 @@ class TritonBackend(Backend):
         counts = sorted({step_of(tokens) for tokens in range(1, _DESCRIBED_TOKENS)})
 
         def how(tokens: int) -> str:
-            config = self._config(schedule, tokens, None, summed=True)
+            config = self.config(schedule, tokens)
             first, second = rounding(self.description, self.card, config, dtype)
             rounded = (
                 "not rounded"

@@ -105,6 +105,16 @@ def _in_vectors(weight: Weight) -> bool:
     return aligned and data.stride(2) == 1 and data.data_ptr() % 16 == 0
 
 
+def _in_words(groups: torch.Tensor | None, count: int) -> bool:
+    """Whether every `count` scales or zero points of a row lie, aligned, inside one word."""
+    if groups is None:
+        return True
+    size = count * groups.element_size()
+    starts = (groups.data_ptr(), *(step * groups.element_size() for step in groups.stride()[:2]))
+    in_order = groups.stride(2) == 1 or groups.shape[2] == 1
+    return in_order and size <= 4 and all(start % size == 0 for start in starts)
+
+
 def _decodes(weight: Weight, dtype: torch.dtype) -> bool:
     """Whether `kernels.hopper.registers` can give it in `dtype`."""
     if not isinstance(weight, QuantizedWeight) or weight.format.element == "int8":
@@ -118,33 +128,24 @@ def _token_runs(layer: Description, dtype: torch.dtype, rows: Format | None) -> 
             return _in_vectors(weight)
         # Four lanes' 64 bytes share a product, and so its scale.
         splits = weight.format.name.startswith("fp8") and weight.format.group[1] == 32
-        return _in_vectors(weight) and _decodes(weight, dtype) and not splits
+        pairs = weight.format.name != "nvfp4" or _in_words(weight.scale, 2)
+        return _in_vectors(weight) and _decodes(weight, dtype) and pairs and not splits
 
     unrounded = rows is None and layer.named_input_format is None
     return unrounded and all(runs(weight) for weight in _weights(layer))
 
 
 def _packed_runs(layer: Description, dtype: torch.dtype, rows: Format | None) -> bool:
-    def in_words(groups: torch.Tensor | None, columns: int) -> bool:
-        """Whether the scales or zero points of any 64 columns lie inside one aligned word."""
-        if groups is None:
-            return True
-        size = max(1, 64 // columns) * groups.element_size()
-        starts = (
-            groups.data_ptr(),
-            *(stride * groups.element_size() for stride in groups.stride()[:2]),
-        )
-        in_order = groups.stride(2) == 1 or groups.shape[2] == 1
-        return in_order and size <= 4 and all(start % size == 0 for start in starts)
-
     def runs(weight: Weight) -> bool:
         if not (_decodes(weight, dtype) and _in_vectors(weight) and weight.shape[2] % 64 == 0):
             return False
         assert isinstance(weight, QuantizedWeight)
         if (columns := weight.format.group[1]) is None:
             return True
-        exact = not weight.format.name.startswith("fp8")
-        return exact and in_words(weight.scale, columns) and in_words(weight.zero_point, columns)
+        if weight.format.name.startswith("fp8"):
+            return weight.format.group == (128, 128)
+        count = max(1, 64 // columns)
+        return _in_words(weight.scale, count) and _in_words(weight.zero_point, count)
 
     unrounded = rows is None and layer.named_input_format is None
     return unrounded and all(runs(weight) for weight in _weights(layer))

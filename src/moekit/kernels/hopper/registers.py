@@ -18,7 +18,7 @@ from triton.experimental.gluon import language as gl
 
 @gluon.constexpr_function
 def _pair_instruction(operation: str, dtype: gl.dtype) -> str:
-    return f"{operation}.rn.{'bf16' if dtype == gl.bfloat16 else 'f16'}x2 $0, $1, $2;"
+    return f"{operation}.{'bf16' if dtype == gl.bfloat16 else 'f16'}x2 $0, $1, $2;"
 
 
 @gluon.jit
@@ -32,7 +32,7 @@ def _pairwise(
 @gluon.jit
 def _times_power(pair: gl.tensor, exponent: gl.constexpr) -> gl.tensor:
     power = gl.full_like(pair, ((127 + exponent) << 7) * 0x10001)
-    return _pairwise("mul", pair, power, gl.bfloat16)
+    return _pairwise("mul.rn", pair, power, gl.bfloat16)
 
 
 @gluon.constexpr_function
@@ -82,18 +82,64 @@ def missing_factor(layout: gl.constexpr) -> float:
 
 
 @gluon.jit
-def widen_scale(scale: gl.tensor, layout: gl.constexpr, dtype: gl.constexpr) -> gl.tensor:
-    """A stored scale, twice in a register."""
+def widen_pair(bits: gl.tensor, layout: gl.constexpr) -> gl.tuple:
+    """Two scales, side by side in a word's low bytes, each twice in a register."""
     if layout.scale_type == "e4m3":
-        pair = _times_power(
-            _times_power(_e4m3(scale.to(gl.int32), scale.to(gl.int32), 0), 119), 119
-        )
+        pair = pick_bytes(bits, bits, 0x9180) << 4 & 0x87F087F0 - 2**32
+        pair = _times_power(_times_power(pair, 119), 119)
     elif layout.scale_type == "ue8m0":
-        pair = gl.maximum(scale.to(gl.int32) * 0x00800080, 0x00400040)  # byte 0 is subnormal
+        pair = pick_bytes(bits, gl.full_like(bits, 0), 0x4140) << 7
+        # Byte 0 is 2^-127, which is subnormal.
+        pair = _pairwise("max", pair, gl.full_like(bits, 0x00400040), gl.bfloat16)
     else:
-        bits = scale.to(gl.float32).to(dtype) if scale.dtype != dtype else scale
-        pair = bits.to(gl.uint16, bitcast=True).to(gl.int32) * 0x10001
-    return pair
+        pair = bits
+    return gl.inline_asm_elementwise(
+        "{ .reg .b16 a, b; mov.b32 {a, b}, $2; mov.b32 $0, {a, a}; mov.b32 $1, {b, b}; }",
+        "=r,=r,r",
+        [pair],
+        (gl.int32,) * 2,
+        True,
+        1,
+    )
+
+
+@gluon.jit
+def widen_scales(stored: gl.tensor, layout: gl.constexpr, dtype: gl.constexpr) -> gl.tuple:
+    """For a lane's two runs."""
+    if layout.scale_type == "float":
+        stored = stored.to(gl.float32).to(dtype) if stored.dtype != dtype else stored
+        stored = stored.to(gl.uint16, bitcast=True)
+    first, second = widen_pair(stored.to(gl.int32), layout)
+    return first, second if layout.group_columns == 16 else first
+
+
+@gluon.jit
+def widen_words(
+    first: gl.tuple,
+    second: gl.tuple,
+    layout: gl.constexpr,
+    stored: gl.constexpr,
+    dtype: gl.constexpr,
+) -> gl.tuple:
+    """Two scales of type `stored`, each given as a word and the byte that it starts at."""
+    if stored.primitive_bitwidth == 8 or stored == dtype:
+        if stored.primitive_bitwidth == 8:
+            selector = first[1] + second[1] * 0x10 + 0x40
+        else:
+            selector = first[1] * 0x11 + second[1] * 0x1100 + 0x5410
+        operands = [first[0], second[0], selector]
+        bits = gl.inline_asm_elementwise(
+            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", operands, gl.int32, True, 1
+        )
+        scales = widen_pair(bits, layout)
+    else:
+        scales = ()
+        for which in gl.static_range(2):
+            word, byte = (first, second)[which]
+            if stored.primitive_bitwidth == 16:
+                word = (word >> 8 * byte).to(gl.uint16)
+            scales += (widen_scales(word.to(stored, bitcast=True), layout, dtype)[0],)
+    return scales
 
 
 @gluon.jit
@@ -108,7 +154,7 @@ def decode_register(
     """One of a run's eight registers, from its words, its widened scale and its zero point."""
     if layout.element == "int4":
         offset = gl.full_like(run[0], _int4_base(dtype)) + zero * 0x10001
-        pair = _pairwise("sub", _int4(run[index // 4], index % 4, dtype), offset, dtype)
+        pair = _pairwise("sub.rn", _int4(run[index // 4], index % 4, dtype), offset, dtype)
     elif layout.element == "e2m1":
         pair = _e2m1(run[index // 4], index % 4)
         if layout.scale_type == "ue8m0":  # which spans all of bf16's range, with no room to spare
@@ -116,5 +162,5 @@ def decode_register(
     else:
         pair = _times_power(_e4m3(run[index // 4 * 2], run[index // 4 * 2 + 1], index % 4), 120)
     if layout.scaled_before:
-        pair = _pairwise("mul", pair, scale, dtype)
+        pair = _pairwise("mul.rn", pair, scale, dtype)
     return pair

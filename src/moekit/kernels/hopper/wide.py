@@ -56,6 +56,7 @@ class _Job(NamedTuple):
     out: Matrix
     stepwise: Any  # constexpr: whether a scale changes from one stage to the next
     copies: Any  # constexpr: whether a stage waits for cp.async, from each producer thread
+    paired: Any  # constexpr: whether stages start in twos, which asks memory for longer runs
 
 
 @gluon.constexpr_function
@@ -105,6 +106,8 @@ def _load_tile(ring: Ring, step: gl.tensor, job: _Job, maps: gl.tuple, place: gl
         )
     announce(ring, step, place)
     for k in range(triton.cdiv(columns, depth)):
+        if job.paired:
+            await_empty(ring, step + (k | 1))
         stage = await_empty(ring, step + k)
         full = ring.full.index(stage)
         mbarrier.expect(full, 128 * (256 if up else 256 + TOKENS))
@@ -355,13 +358,13 @@ def _ragged(matrix: torch.Tensor, rows: int, columns: int) -> TensorDescriptor:
 def wide_gemm(
     source: Matrix, projection: Projection, plan: Plan, out: Matrix, tile: Tile, processors: int
 ) -> None:
-    """Of `tile`, only `stages` is free. An FP8 `out` has a static scale, or one for 128 columns."""
+    """Of `tile`, only `stages` and `reach` are free. An FP8 `out` has one scale, or one for 128."""
     depth = 128 // source.data.element_size()
     halves = (projection.gate, projection.weights)
     stepwise = any(matrix.layout.value.group_columns for matrix in (source, projection.weights))
     copies = stepwise or projection.activation is not None
     _wide_gemm[(processors,)](
-        _Job(source, projection, plan, out, tl.constexpr(stepwise), tl.constexpr(copies)),
+        _Job(source, projection, plan, out, *map(tl.constexpr, (stepwise, copies, tile.reach > 1))),
         *(_map(half.data, half.data.shape, half.data.stride(), 128, depth) for half in halves),
         _ragged(source.data, TOKENS.value, depth) if projection.activation is None else None,
         _ragged(out.data, 64, 128),

@@ -1,0 +1,36 @@
+"""How the packed kernel keeps its steps supplied. This file imports without Triton."""
+
+from dataclasses import dataclass
+
+from moekit.kernels.tile import Tile
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """A program takes `tile.blocks` runs of rows in turn, each in steps of `tile.depth` columns."""
+
+    tile: Tile
+    outputs: int  # columns that one run of rows gives
+    steps: int  # of one run
+    pending: int  # WGMMAs that stay in flight from one step to the next
+    ahead: int  # steps that are being fetched
+    stages: int  # of the tokens, which are read only once if `ahead` covers all steps
+    slots: int  # of the weights
+    registers: int | None  # the most that a thread may have
+
+
+def pipeline_of(tile: Tile, tokens: int, columns: int, *, gated: bool, stepwise: bool) -> Pipeline:
+    """`stepwise`: whether each step's products get a scale of their own."""
+    steps, pending, registers = -(-columns // tile.depth), 0, None
+    if tokens >= 64 and tile.stages > 2 and not stepwise:
+        # Each holds its weights' registers. Short of those, ptxas runs every WGMMA alone.
+        pending = 1 if tile.rows > 16 * tile.warps else 3
+        if tokens == 64 and tile.stages * tile.depth <= 256 and tile.warps == 4:
+            registers = 168  # for a third program on a processor, as shared memory allows
+    # With WGMMAs pending, the stage just multiplied is still being read and cannot be refilled.
+    ahead = min(tile.blocks * steps, tile.stages - bool(pending))
+    fetches = tile.blocks * -(-steps // tile.reach)
+    slots = min(fetches, -(-(ahead - 1) // tile.reach) + 1)
+    outputs = tile.rows // 2 if gated else tile.rows
+    stages = min(steps, tile.stages)
+    return Pipeline(tile, outputs, steps, pending, ahead, stages, slots, registers)
