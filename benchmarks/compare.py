@@ -1,0 +1,198 @@
+"""Time moekit and each of vLLM's backends side by side, or transformers' if vLLM is absent.
+
+    python benchmarks/compare.py benchmarks/results [--only qwen3-30b/bf16] [--tokens 1 32]
+
+It writes speed.csv, and from it the chart and the tables. docs/speed.md gives the method.
+"""
+
+import argparse
+import csv
+import dataclasses
+import functools
+import gc
+import importlib
+import importlib.util
+import multiprocessing
+import os
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+import moekit
+from moekit.measuring.figures import measure
+from moekit.measuring.timing import Ceilings, measure_ceilings, time_calls
+from moekit.measuring.workloads import (
+    REAL_SKEW,
+    SHAPES,
+    STANDARD,
+    TOKENS,
+    Workload,
+    random_batches,
+    random_layer,
+)
+
+PEER = "vllm" if importlib.util.find_spec("vllm") and torch.cuda.is_available() else "transformers"
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+OFF_GRID = (
+    ("olmoe", "bf16"),
+    ("glm-4.5-air", "fp8-block"),
+    ("llama-4-scout", "bf16"),
+    ("granite-1b", "bf16"),
+)
+OFF_GRID_TOKENS = (3, 200, 1000)
+SKEWED_TOKENS = (32, 2048)
+# With three routes in four being holes, four times these tokens give a standard cell's rows.
+HOLED_SHAPE, HOLED_TOKENS = "qwen3-30b", (8, 128, 2048)
+FIELDS = ("shape", "format", "suite", "tokens", "contender", "us")
+FIELDS += ("floor_us", "error", "peak_bytes", "kernel")
+
+
+class Cell(NamedTuple):
+    suite: str
+    tokens: int
+
+    @property
+    def skew(self) -> float:
+        return REAL_SKEW if self.suite == "skewed" else 0.0
+
+
+class Job(NamedTuple):
+    """One contender on one workload. All meet their cells in the same order, the largest first."""
+
+    shape: str
+    format: str
+    contender: str
+    cells: tuple[Cell, ...]
+
+    @property
+    def workload(self) -> Workload:
+        return Workload.named(SHAPES[self.shape], self.format)
+
+
+def peer() -> Any:
+    return importlib.import_module(f"{PEER}_peer")
+
+
+def jobs_of(shape: str, format: str, tokens: list[int] | None) -> list[Job]:
+    def cells(suite: str, counts: tuple[int, ...]) -> tuple[Cell, ...]:
+        kept = counts if tokens is None else set(counts) & set(tokens)
+        return tuple(Cell(suite, count) for count in sorted(kept, reverse=True))
+
+    if (shape, format) in OFF_GRID:
+        shared = cells("off-grid", OFF_GRID_TOKENS)
+        contenders = {"moekit": shared}
+    else:
+        shared = cells("standard", TOKENS) + cells("skewed", SKEWED_TOKENS)
+        contenders = {"moekit": shared, "moekit-untuned": cells("standard", TOKENS)}
+        if shape == HOLED_SHAPE:
+            contenders["moekit-holes"] = cells("standard", HOLED_TOKENS)
+    contenders |= {f"{PEER}-{name}": shared for name in peer().backends(SHAPES[shape], format)}
+    return [Job(shape, format, name, chosen) for name, chosen in contenders.items() if chosen]
+
+
+def build_moekit(job: Job) -> tuple[Workload, moekit.MoE]:
+    workload, shape = job.workload, job.workload.shape
+    layer = random_layer(workload, DEVICE)
+    if job.contender == "moekit-untuned" and DEVICE.type == "cuda":
+        layer.experts._backend().schedule(shape.top_k, workload.dtype).forget_file()
+    if job.contender != "moekit-holes":
+        return workload, layer
+    local, ids = layer.experts._describe(), torch.arange(4 * shape.experts, device=DEVICE)
+    expert_map = torch.where(ids < shape.experts, ids, -1)
+    experts = moekit.Experts(gate=local.gate, up=local.up, down=local.down, expert_map=expert_map)
+    wider = dataclasses.replace(workload, shape=dataclasses.replace(shape, experts=len(ids)))
+    return wider, moekit.MoE(moekit.Router(len(ids), shape.top_k), experts)
+
+
+def peak_bytes(call: Callable[[], object]) -> int | None:
+    """The most that a call adds to the card's memory, its output included."""
+    if DEVICE.type != "cuda":
+        return None
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def rows_of(job: Job, ceilings: Ceilings | None) -> Iterator[dict[str, Any]]:
+    """Without `ceilings`, each cell only runs once, which compiles it."""
+    if ours := job.contender.startswith("moekit"):
+        workload, layer = build_moekit(job)
+    else:
+        workload, backend = job.workload, job.contender.partition("-")[2]
+        layer = peer().Layer(workload.shape, job.format, backend, DEVICE)
+    call = (lambda x, logits: layer(x, logits=logits)) if ours else layer
+    for cell in job.cells:
+        tokens = cell.tokens * (4 if job.contender == "moekit-holes" else 1)
+        batches = random_batches(workload, tokens, DEVICE, cell.skew)
+        peak = peak_bytes(functools.partial(call, *batches[0]))
+        row = {**job._asdict(), **cell._asdict()}
+        if cell == Cell("standard", max(TOKENS)):
+            row["peak_bytes"] = peak
+        if ceilings is not None and ours:
+            found = measure(workload, layer, tokens, ceilings, cell.skew)
+            row |= {"us": f"{found.microseconds:.1f}", "error": f"{found.error:.4f}"}
+            row |= {"floor_us": f"{found.floor_microseconds:.1f}", "kernel": found.kernel}
+        elif ceilings is not None:
+            row["us"] = f"{time_calls(call, batches, DEVICE, graph=layer.capturable):.1f}"
+        yield row
+
+
+def run(job: Job, ceilings: Ceilings | None = None) -> list[dict[str, Any]]:
+    rows = []
+    try:
+        for row in rows_of(job, ceilings):
+            rows.append(row)
+    except Exception:  # one contender's failure must not cost the other figures
+        print(*job[:3], "failed:", traceback.format_exc(limit=-3)[-900:], flush=True)
+    if not job.contender.startswith("moekit"):
+        gc.collect()  # vLLM's layers hold cycles
+    torch.cuda.empty_cache()
+    return rows
+
+
+def compile_all(jobs: list[Job]) -> None:
+    workers = max(1, min(12, len(os.sched_getaffinity(0)) - 2))
+    slowest_first = sorted(jobs, key=lambda job: ("humming" not in job.contender, job.contender))
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(run, slowest_first))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--only", nargs="+", default=[""], help="parts of shape/format")
+    parser.add_argument("--tokens", nargs="+", type=int, help="some of the usual counts")
+    arguments = parser.parse_args()
+    jobs = [
+        job
+        for workload in (*STANDARD, *OFF_GRID)
+        if any(part in "/".join(workload) for part in arguments.only)
+        for job in jobs_of(*workload, arguments.tokens)
+    ]
+    if not jobs:
+        parser.error("--only and --tokens leave nothing to time")
+    if DEVICE.type == "cuda":
+        compile_all(jobs)
+    ceilings = measure_ceilings(DEVICE, torch.bfloat16)
+    print(torch.cuda.get_device_name() if DEVICE.type == "cuda" else "CPU", ceilings, flush=True)
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    table, failed = arguments.folder / "speed.csv", []
+    with table.open("w", buffering=1) as file:
+        writer = csv.DictWriter(file, FIELDS, extrasaction="ignore", lineterminator="\n")
+        writer.writeheader()
+        for job in jobs:
+            writer.writerows(rows := run(job, ceilings))
+            print(*job[:3], *(row["us"] for row in rows), flush=True)
+            failed += [job[:3]] * (len(rows) < len(job.cells))
+    importlib.import_module("report").write(table)
+    if failed:
+        raise SystemExit(f"not measured in full: {failed}")
+
+
+if __name__ == "__main__":
+    main()
