@@ -3,6 +3,7 @@
 import numpy
 import torch
 import triton.language as tl
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -53,3 +54,9 @@ def mend():
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     interpreter._patch_lang_tensor = with_loop_bounds
+
+    # Here a constexpr times a tensor is a constexpr that holds a tensor, which Triton 3.8 refuses.
+    to_tensor = TritonSemantic.to_tensor
+    TritonSemantic.to_tensor = lambda semantic, value, *rest, **keywords: to_tensor(
+        semantic, getattr(value, "value", value), *rest, **keywords
+    )

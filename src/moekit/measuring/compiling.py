@@ -40,7 +40,7 @@ def _start_worker(device: int) -> None:
     from triton.runtime.jit import JITFunction
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops the pool
-    os.nice(5)
+    os.nice(19)  # the parent is timing meanwhile
     torch.cuda.set_device(device)
     run = JITFunction.run
 

@@ -110,6 +110,9 @@ class Trials:
     def best(self) -> Config:
         problem = self.backend.schedule(self.workload.shape.top_k, self.workload.dtype).problem
         tried = families(problem, self.backend.card, self.tokens)
+        # The card has idled while kernels compiled, and the first time that it gives is too long.
+        if self.time(tried[0].start) < math.inf:
+            self.times[tried[0].start] = self._measure(tried[0].start, _TRIAL_MICROSECONDS)
         fastest = min(self.time(family.start) for family in tried)
         for start, ups, downs in tried:
             if not _HOPELESS * fastest < self.time(start) < math.inf:

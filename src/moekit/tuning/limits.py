@@ -1,5 +1,7 @@
 """Which tiles each kernel can be built with."""
 
+import dataclasses
+
 from moekit.kernels.hopper.pipeline import pipeline_of
 from moekit.kernels.tile import Tile
 from moekit.tuning.records import Card, Config, Problem
@@ -41,6 +43,8 @@ def find_fault(config: Config, problem: Problem, card: Card) -> str | None:
     if config.kernel not in _CHOICES:
         return f"kernel is {config.kernel!r}; expected one of {tuple(_CHOICES)}"
     kernel, tokens = config.kernel, config.tokens
+    if kernel not in problem.kernels:
+        return None  # the schedule passes it over, as for fp32 calls to a layer tuned in bf16
     return tile_fault(problem, card, kernel, tokens, config.up, up=True) or tile_fault(
         problem, card, kernel, tokens, config.down, up=False
     )
@@ -68,6 +72,8 @@ def tile_fault(
         sums *= 2
     if kernel != "wide" and sums > 256 * 32 * tile.warps:
         return f"the sums of {tile} by {tokens} tokens do not fit in registers"
+    if kernel == "portable" and problem.weight_bits == 8:
+        problem = dataclasses.replace(problem, value_bits=8)  # as activations may be rounded
     if (needed := shared_bytes(problem, kernel, tokens, tile, up=up)) > card.shared_bytes:
         return f"{tile} needs {needed} bytes of shared memory; the card has {card.shared_bytes}"
     return None

@@ -62,7 +62,10 @@ def _blocks(rows: str, columns: str) -> tuple[str, str]:
 
 
 def read_object(path: Path) -> dict[str, Any]:
-    content = json.loads(path.read_bytes())  # from bytes, it finds the encoding and skips a BOM
+    try:
+        content = json.loads(path.read_bytes())  # from bytes, it finds the encoding and skips a BOM
+    except RecursionError:
+        raise MoEError("it is nested too deeply; expected a JSON object of entries") from None
     if not isinstance(content, dict):
         raise MoEError(f"it holds a {type(content).__name__}; expected a JSON object")
     return content

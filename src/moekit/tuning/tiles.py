@@ -70,12 +70,17 @@ def _packed(problem: Problem, card: Card, tokens: int, up: bool) -> Iterator[Til
         yield from (Tile(128, depth, 2, 4), Tile(64, depth, 3, 4))
     if not thin:
         # Memory serves 256 bytes of a row a tenth faster than 128, where rows straddle its lines.
+        # With as many stages as a fetch has steps, their addresses are constants.
         reach = line // 64
-        long = [Tile(64, 128, reach + 1, 4, reach=reach), Tile(128, 128, 3, 8, reach=reach)]
-        yield from long if tokens < 32 else [Tile(64, 128, 3, 4, reach=2), long[1]]
-        yield from (Tile(128, 128, 3, 4, reach=2), Tile(64, line, 3, 4), Tile(128, line, 2, 4))
+        if tokens < 32 or reach == 2:
+            yield Tile(64, 128, max(3, reach), 4, reach=reach)
+        yield from (Tile(64, 128, 2, 4, reach=2), Tile(128, 128, reach, 8, reach=reach))
+        yield from (Tile(128, 128, 2, 4, reach=2), Tile(128, line, 2, 4))
         if tokens < 32:
-            yield Tile(64, line, 3, 4, reach=2) if line > 128 else Tile(64, 128, 5, 4, reach=4)
+            yield Tile(64, line, 3, 4, reach=2) if line > 128 else Tile(64, 128, 4, 4, reach=4)
+            yield Tile(64, line, 3, 4)
+        else:
+            yield from (Tile(64, 128, 3, 4, reach=2), Tile(128, 128, 2, 4, reach=reach))
 
 
 def _portable(problem: Problem, card: Card, tokens: int, up: bool) -> Iterator[Tile]:

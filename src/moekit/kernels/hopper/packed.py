@@ -15,24 +15,22 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from moekit.kernels.activation import curve, gated
-from moekit.kernels.decoders import add_bias, global_scale, scale_after
+from moekit.kernels.decoders import scale_after
 from moekit.kernels.hopper.compatibility import async_load
+from moekit.kernels.hopper.epilogue import write
 from moekit.kernels.hopper.pipeline import pipeline_of
-from moekit.kernels.hopper.registers import decode_register, missing_factor
+from moekit.kernels.hopper.registers import decode_register
 from moekit.kernels.hopper.stream import (
     Half,
     copy_layout,
     fetch,
     keep_rings,
-    lanes,
     open_rings,
     read,
-    weight_rows,
 )
 from moekit.kernels.overlap import await_previous
 from moekit.kernels.plan import Plan, locate
-from moekit.kernels.projection import Projection, input_weight, source_rows
+from moekit.kernels.projection import Projection, source_rows
 from moekit.kernels.tile import Tile
 
 
@@ -55,30 +53,52 @@ def _decode(
 
 
 @gluon.jit
+def _zeros(rows: gl.constexpr, width: gl.constexpr) -> gl.tuple:
+    """Sums for `width` tokens, in pieces whose sizes are powers of two."""
+    if width == 0:
+        totals = ()
+    else:
+        size: gl.constexpr = triton.next_power_of_2(width + 1) // 2
+        mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, size, 16])
+        totals = (gl.full([rows, size], 0.0, gl.float32, mma),) + _zeros(rows, width - size)
+    return totals
+
+
+@gluon.jit
+def _await_products(totals: gl.tuple, pending: gl.constexpr) -> gl.tuple:
+    """Until only the last `pending` operands' are in flight."""
+    waited = hopper.warpgroup_mma_wait(pending * len(totals), totals)
+    return (waited,) if len(totals) == 1 else waited
+
+
+@gluon.jit
 def _multiply(
-    total: gl.tensor,
+    totals: gl.tuple,
     runs: gl.tuple,
     x: gl.shared_memory_descriptor,
     layout: gl.constexpr,
     pending: gl.constexpr,
-) -> gl.tensor:
-    rows: gl.constexpr = total.shape[0]
-    operand: gl.constexpr = gl.DotOperandLayout(0, total.type.layout, 2)
-    x = x.permute((1, 0))
+) -> gl.tuple:
+    rows: gl.constexpr = totals[0].shape[0]
     for step in gl.static_range(2 * len(runs)):
         halves = (runs[step // 4 * 2], runs[step // 4 * 2 + 1])
         left = _decode(halves, step % 4 * 2, layout, x.dtype)
         right = _decode(halves, step % 4 * 2 + 1, layout, x.dtype)
         # This only names the registers as an operand; no data moves.
         weights = gl.join(left, right).reshape(rows // 16, 8, 4, 2, 2, 2)
-        weights = gl.convert_layout(
-            weights.permute(0, 4, 1, 5, 2, 3).reshape(rows, 16), operand, True
-        )
-        total = hopper.warpgroup_mma(weights, x.slice(step * 16, 16), total, is_async=True)
-        total = hopper.warpgroup_mma_wait(pending if pending else 1, [total])
+        weights = weights.permute(0, 4, 1, 5, 2, 3).reshape(rows, 16)
+        started = ()
+        for piece in gl.static_range(len(totals)):
+            total = totals[piece]
+            operand = gl.convert_layout(weights, gl.DotOperandLayout(0, total.type.layout, 2), True)
+            tokens = x.slice(piece * totals[0].shape[1], total.shape[1]).permute((1, 0))
+            started += (
+                hopper.warpgroup_mma(operand, tokens.slice(step * 16, 16), total, is_async=True),
+            )
+        totals = _await_products(started, pending if pending else 1)
     if not pending:
-        total = hopper.warpgroup_mma_wait(0, [total])
-    return total
+        totals = _await_products(totals, 0)
+    return totals
 
 
 @gluon.jit
@@ -90,13 +110,13 @@ def _block_scale(half: Half, skipped: gl.tensor, start: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _step(
-    total: gl.tensor,
+    totals: gl.tuple,
     halves: gl.tuple,
     x: gl.shared_memory_descriptor,
     at: gl.tuple,
     part: gl.constexpr,
     pending: gl.constexpr,
-) -> gl.tensor:
+) -> gl.tuple:
     """The `part`th step of the fetch that began at column `start`."""
     slot, skipped, start = at
     layout: gl.constexpr = halves[0].matrix.layout
@@ -104,12 +124,13 @@ def _step(
     if layout.scaled_after and layout.group_columns:
         start += part * x.shape[1]
         scales = (_block_scale(halves[0], skipped, start), _block_scale(halves[1], skipped, start))
+        total = totals[0]
         row = gl.arange(0, total.shape[0], gl.SliceLayout(1, total.type.layout))[:, None]
-        part = _multiply(gl.full_like(total, 0.0), runs, x, layout, pending)
-        total += part * gl.where(row & 8 == 0, scales[0], scales[1])
+        products = _multiply((gl.full_like(total, 0.0),), runs, x, layout, pending)
+        totals = (total + products[0] * gl.where(row & 8 == 0, scales[0], scales[1]),)
     else:
-        total = _multiply(total, runs, x, layout, pending)
-    return total
+        totals = _multiply(totals, runs, x, layout, pending)
+    return totals
 
 
 @gluon.jit
@@ -121,12 +142,10 @@ def _fetch_tokens(
     columns: gl.constexpr,
 ) -> None:
     token = gl.arange(0, stage.shape[0], gl.SliceLayout(1, source.type.layout))[:, None]
+    within = gl.arange(0, stage.shape[1], gl.SliceLayout(0, source.type.layout))[None, :]
     live = token < gl.where(start < columns, count, 0)
     if columns % stage.shape[1]:
-        live &= (
-            start + gl.arange(0, stage.shape[1], gl.SliceLayout(0, source.type.layout))[None, :]
-            < columns
-        )
+        live &= start + within < columns
     async_load(stage, source + start, live)
 
 
@@ -146,59 +165,6 @@ def _fetch_weights(
 
 
 @gluon.jit
-def _finish(values: gl.tensor, half: Half, skipped: gl.tensor, factor: gl.tensor) -> gl.tensor:
-    row = weight_rows(half, skipped, lanes(2, gl.num_warps()))
-    live = row >= 0
-    scale = global_scale(half.matrix, half.expert) * missing_factor(half.matrix.layout)
-    if not half.matrix.layout.group_columns:
-        scale *= scale_after(half.matrix, half.expert, row, live, 0)
-    return add_bias(values * scale * factor, half.matrix, half.expert, row, live)
-
-
-@gluon.jit
-def _store(out: gl.tensor, values: gl.tensor, half: Half, at: gl.tuple) -> None:
-    skipped, count = at
-    width: gl.constexpr = half.matrix.layout.rows
-    values = values.to(out.dtype.element_ty).permute(1, 0)
-    layout: gl.constexpr = copy_layout(values.shape[1], 8, gl.num_warps())
-    token = gl.arange(0, values.shape[0], gl.SliceLayout(1, layout))[:, None]
-    column = gl.arange(0, values.shape[1], gl.SliceLayout(0, layout))[None, :]
-    column += gl.multiple_of(half.first + skipped, 32)
-    live = (token < count) & (column < width)
-    gl.store(out + (token * width + column), gl.convert_layout(values, layout), live)
-
-
-@gluon.jit
-def _write(
-    total: gl.tensor,
-    projection: Projection,
-    plan: Plan,
-    halves: gl.tuple,
-    out: gl.tensor,
-    at: gl.tuple,
-) -> None:
-    first, count, skipped = at
-    rows: gl.constexpr = total.shape[0]
-    tokens: gl.constexpr = total.shape[1]
-    total = total.reshape(rows // 16, 2, 8, tokens).permute(0, 2, 3, 1)
-    above, below = gl.split(total.reshape(rows // 2, tokens, 2))
-    above = gl.convert_layout(above, lanes(2, gl.num_warps()), True)
-    below = gl.convert_layout(below, lanes(2, gl.num_warps()), True)
-    token = gl.arange(0, tokens, gl.SliceLayout(0, above.type.layout))[None, :]
-    factor = input_weight(projection, plan, first + token, token < count)
-    above = _finish(above, halves[0], skipped, factor)
-    below = _finish(below, halves[1], skipped, factor)
-    out += first.to(gl.int64) * projection.weights.layout.rows
-    if projection.gated:
-        below = gated(above, below, projection.activation)
-    else:
-        if projection.activation is not None:
-            above, below = curve(above, projection.activation), curve(below, projection.activation)
-        _store(out, above, halves[0], (skipped, count))
-    _store(out, below, halves[1], (skipped, count))
-
-
-@gluon.jit
 def _next(index: gl.tensor, count: gl.constexpr) -> gl.tensor:
     return gl.where(index == count - 1, 0, index + 1)
 
@@ -211,10 +177,11 @@ def _run_tile(
     out: gl.tensor,
     halves: gl.tuple,
     place: gl.tuple,
-    tokens: gl.constexpr,
+    width: gl.constexpr,
     pipeline: gl.constexpr,
 ) -> None:
     first, count = place
+    tokens: gl.constexpr = triton.next_power_of_2(width)
     tile: gl.constexpr = pipeline.tile
     columns: gl.constexpr = projection.weights.layout.columns
     steps: gl.constexpr = pipeline.steps
@@ -242,19 +209,18 @@ def _run_tile(
             _fetch_tokens(x.index(index), source, count, index * tile.depth, columns)
         async_copy.commit_group()
 
-    mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [tile.warps, 1], [16, tokens, 16])
     whole: gl.constexpr = steps // reach
     stage, free, slot = 0, ahead % stages, 0
     for run in range(runs):
         skipped = run * pipeline.outputs
-        total = gl.full([tile.rows, tokens], 0.0, gl.float32, mma)
+        totals = _zeros(tile.rows, width)
         # The whole fetches, then the steps that are left over.
         for last in gl.static_range(2):
             for turn in range(whole * last, whole + last):
                 for part in gl.static_range(steps % reach if last else reach):
                     async_copy.wait_group(ahead - 1)
                     at = (slot, skipped, turn * reach * tile.depth)
-                    total = _step(total, halves, x.index(stage), at, part, pipeline.pending)
+                    totals = _step(totals, halves, x.index(stage), at, part, pipeline.pending)
                     if ahead < steps:
                         start = turn * reach + part + ahead
                         if tile.blocks > 1:
@@ -267,10 +233,13 @@ def _run_tile(
                         slot = _next(slot, slots)
                     async_copy.commit_group()
                     stage, free = _next(stage, stages), _next(free, stages)
-        total = hopper.warpgroup_mma_wait(0, [total])
+        totals = _await_products(totals, 0)
         if tile.blocks == 1:
             _release(halves, x)
-        _write(total, projection, plan, halves, out, (first, count, skipped))
+        for piece in gl.static_range(len(totals)):
+            before = piece * totals[0].shape[1]
+            rows = (first + before, count - before, skipped)
+            write(totals[piece], projection, plan, halves, out, rows)
     if tile.blocks > 1:
         _release(halves, x)
 
@@ -304,31 +273,21 @@ def _packed_gemm(
         await_previous()
     start = column * (pipeline.outputs * tile.blocks)
     second = start + (pipeline.outputs - tile.rows // 2)
-    # An expert's last tile runs at the narrowest width that holds it.
-    widths: gl.constexpr = 3 if tokens >= 64 else 2 if tokens >= 16 else 1
-    for halvings in gl.static_range(widths):
-        if (count <= tokens >> halvings) & (
-            count > (tokens >> halvings + 1 if halvings + 1 < widths else 0)
-        ):
+    slots: gl.constexpr = pipeline.slots
+    widths: gl.constexpr = pipeline.widths
+    for index in gl.static_range(1, len(widths)):
+        if (count > widths[index - 1]) & (count <= widths[index]):
             _run_tile(
                 source,
                 projection,
                 plan,
                 out,
                 (
-                    Half(
-                        projection.gate, expert, start, up, open_rings(layout, tile, pipeline.slots)
-                    ),
-                    Half(
-                        projection.weights,
-                        expert,
-                        second,
-                        up,
-                        open_rings(layout, tile, pipeline.slots),
-                    ),
+                    Half(projection.gate, expert, start, up, open_rings(layout, tile, slots)),
+                    Half(projection.weights, expert, second, up, open_rings(layout, tile, slots)),
                 ),
                 (first, count),
-                tokens >> halvings,
+                widths[index],
                 pipeline,
             )
 

@@ -11,6 +11,7 @@ class Pipeline:
 
     tile: Tile
     outputs: int  # columns that one run of rows gives
+    widths: tuple[int, ...]  # 0, then the token counts that a tile is rounded up to
     steps: int  # of one run
     pending: int  # WGMMAs that stay in flight from one step to the next
     ahead: int  # steps that are being fetched
@@ -32,5 +33,8 @@ def pipeline_of(tile: Tile, tokens: int, columns: int, *, gated: bool, stepwise:
     fetches = tile.blocks * -(-steps // tile.reach)
     slots = min(fetches, -(-(ahead - 1) // tile.reach) + 1)
     outputs = tile.rows // 2 if gated else tile.rows
+    # Below 64 tokens time goes to decoding, so a narrower tile gains less than one of 96 does.
+    widths = [tokens // 4] * (tokens >= 64) + [tokens // 2] * (tokens >= 16) + [tokens]
+    widths = [64, 96, 128] if tokens == 128 and not stepwise else widths
     stages = min(steps, tile.stages)
-    return Pipeline(tile, outputs, steps, pending, ahead, stages, slots, registers)
+    return Pipeline(tile, outputs, (0, *widths), steps, pending, ahead, stages, slots, registers)

@@ -1,0 +1,65 @@
+"""The packed kernel's sums on their way out: scales, bias, activation and the store."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from moekit.kernels.activation import curve, gated
+from moekit.kernels.decoders import add_bias, global_scale, scale_after
+from moekit.kernels.hopper.registers import missing_factor
+from moekit.kernels.hopper.stream import Half, copy_layout, lanes, weight_rows
+from moekit.kernels.plan import Plan
+from moekit.kernels.projection import Projection, input_weight
+
+
+@gluon.jit
+def _finish(values: gl.tensor, half: Half, skipped: gl.tensor, factor: gl.tensor) -> gl.tensor:
+    row = weight_rows(half, skipped, lanes(2, gl.num_warps()))
+    live = row >= 0
+    scale = global_scale(half.matrix, half.expert) * missing_factor(half.matrix.layout)
+    if not half.matrix.layout.group_columns:
+        scale *= scale_after(half.matrix, half.expert, row, live, 0)
+    return add_bias(values * scale * factor, half.matrix, half.expert, row, live)
+
+
+@gluon.jit
+def _store(out: gl.tensor, values: gl.tensor, half: Half, at: gl.tuple) -> None:
+    skipped, count = at
+    width: gl.constexpr = half.matrix.layout.rows
+    values = values.to(out.dtype.element_ty).permute(1, 0)
+    layout: gl.constexpr = copy_layout(values.shape[1], 8, gl.num_warps())
+    token = gl.arange(0, values.shape[0], gl.SliceLayout(1, layout))[:, None]
+    column = gl.arange(0, values.shape[1], gl.SliceLayout(0, layout))[None, :]
+    column += gl.multiple_of(half.first + skipped, 32)
+    live = (token < count) & (column < width)
+    gl.store(out + (token * width + column), gl.convert_layout(values, layout), live)
+
+
+@gluon.jit
+def write(
+    total: gl.tensor,
+    projection: Projection,
+    plan: Plan,
+    halves: gl.tuple,
+    out: gl.tensor,
+    at: gl.tuple,
+) -> None:
+    """`at` is the first row of `out`, the number of rows, and the weight rows that were skipped."""
+    first, count, skipped = at
+    rows: gl.constexpr = total.shape[0]
+    tokens: gl.constexpr = total.shape[1]
+    total = total.reshape(rows // 16, 2, 8, tokens).permute(0, 2, 3, 1)
+    above, below = gl.split(total.reshape(rows // 2, tokens, 2))
+    above = gl.convert_layout(above, lanes(2, gl.num_warps()), True)
+    below = gl.convert_layout(below, lanes(2, gl.num_warps()), True)
+    token = gl.arange(0, tokens, gl.SliceLayout(0, above.type.layout))[None, :]
+    factor = input_weight(projection, plan, first + token, token < count)
+    above = _finish(above, halves[0], skipped, factor)
+    below = _finish(below, halves[1], skipped, factor)
+    out += first.to(gl.int64) * projection.weights.layout.rows
+    if projection.gated:
+        below = gated(above, below, projection.activation)
+    else:
+        if projection.activation is not None:
+            above, below = curve(above, projection.activation), curve(below, projection.activation)
+        _store(out, above, halves[0], (skipped, count))
+    _store(out, below, halves[1], (skipped, count))
