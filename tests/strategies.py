@@ -24,7 +24,7 @@ def seeded(device, *, cpu, gpu):
     """Settings for this many examples, the same in every run. Triton's interpreter gets fewer."""
     quick = device == "cpu" and not interpreted()
     return settings(
-        max_examples=cpu if quick else cpu // 20 if device == "cpu" else gpu,
+        max_examples=cpu if quick else cpu // 32 if device == "cpu" else gpu,
         phases=[Phase.generate, Phase.shrink] if quick else [Phase.generate],
         derandomize=True,
         deadline=None,
@@ -91,20 +91,26 @@ class ExpertsCase:
 @st.composite
 def experts_cases(draw, device):
     torch.manual_seed(draw(st.integers(0, 2**16)))
-    experts, hidden, tokens, dtype = draw(st.tuples(st.integers(1, 9), SIZES, TOKENS, DTYPES))
-    format = draw(st.none() | st.sampled_from(FORMATS))
+    # The fast kernels take only aligned weights, which chance alone would rarely give.
+    awkward = draw(st.booleans())
+    sizes = SIZES if awkward else st.sampled_from([192, 64, 128, 256])
+    experts, hidden, tokens, dtype = draw(st.tuples(st.integers(1, 9), sizes, TOKENS, DTYPES))
+    format = draw(st.sampled_from(FORMATS) | st.none())
     gated, bias, mapped, on_input = (draw(st.booleans()) for _ in range(4))
     weights = random_weights(
         experts,
         hidden,
-        draw(SIZES),
+        draw(sizes),
         format=format,
         dtype=dtype,
         gated=gated,
         bias=bias,
         device=device,
     )
-    arguments = {name: draw(strided_weight(weight)) for name, weight in weights.items()}
+    arguments = {
+        name: draw(strided_weight(weight)) if awkward else weight
+        for name, weight in weights.items()
+    }
     arguments["activation"] = draw(st.sampled_from(CURVES + CLAMPS if gated else CURVES))
     arguments["weight_on_input"] = on_input
     routed, live = experts + 2 * mapped, 0

@@ -88,9 +88,9 @@ def test_outputs_past_32_bit_offsets_are_right():
 @pytest.mark.parametrize(
     ("device", "format", "tokens"),
     on_devices(
-        *((format, 2) for format in (None, "fp8-block", "nvfp4")),
+        *((format, 1) for format in (None, "fp8-block", "nvfp4")),
         # The token counts pick the kernels.
-        gpu=[(None, 2), (None, 300), ("nvfp4", 2), ("nvfp4", 9), ("nvfp4", 300)],
+        gpu=[(None, 1), (None, 9), (None, 300), ("nvfp4", 1), ("nvfp4", 9), ("nvfp4", 300)],
     ),
 )
 def test_a_weight_past_32_bit_offsets_is_right(device, format, tokens):

@@ -11,7 +11,7 @@ from tests.support import TOLERANCE, build, relative_error
 
 
 def test_experts_match_the_reference_and_keep_a_bad_row_to_itself(device):
-    @strategies.seeded(device, cpu=300, gpu=4)
+    @strategies.seeded(device, cpu=400, gpu=5)
     @given(strategies.experts_cases(device), strategies.NOT_FINITE)
     def check(case, bad_value):
         experts, exact = build("auto", case.arguments), exact_twin(case)
