@@ -12,6 +12,10 @@ import torch
 from moekit.formats.tensors import QuantizedWeight
 from moekit.layer import MoE
 
+# Each graph takes over the memory of the one before. A pool of its own would be slow to allocate,
+# and PyTorch keeps a dead graph's pool until the cache is emptied.
+_last_graphs: dict[torch.device, torch.cuda.CUDAGraph] = {}
+
 
 def time_calls(
     call: Callable[..., object],
@@ -30,12 +34,13 @@ def time_calls(
     torch.cuda.synchronize()
     # Not `torch.cuda.graph`, whose garbage collection would take most of a tuning run.
     with torch.cuda.stream(_capture_stream(device)):
-        captured.capture_begin()
+        captured.capture_begin(pool=_last_graphs[device].pool() if device in _last_graphs else None)
         try:
             for batch in batches:
                 call(*batch)
         finally:
             captured.capture_end()
+    _last_graphs[device] = captured
     captured.replay()
     events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
     events[0].record()

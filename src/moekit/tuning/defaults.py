@@ -1,5 +1,6 @@
 """The config for a layer that has no tuned file."""
 
+import dataclasses
 import math
 
 from moekit.tuning.records import Card, Config, Problem
@@ -14,7 +15,15 @@ def default_config(problem: Problem, card: Card, tokens: int) -> Config:
     if "token" in problem.kernels and (tokens == 1 or sparse):
         return first_config(problem, card, "token", 1)
     if "wide" in problem.kernels and load > 24:
-        return first_config(problem, card, "wide", 128)
+        config = first_config(problem, card, "wide", 128)
+        if load > 128:
+            return config
+        # While experts fill one tile, time goes to reading weights, and longer runs read faster.
+        up, down = (
+            dataclasses.replace(tile, reach=2) if tile.stages == 4 else tile
+            for tile in (config.up, config.down)
+        )
+        return Config("wide", 128, up, down)
     if "packed" in problem.kernels:
         broad = load > 384 and problem.intermediate > 512 and not problem.block_scales
         return first_config(problem, card, "packed", 256 if broad else tile_width(load))

@@ -65,7 +65,9 @@ def _packed(problem: Problem, card: Card, tokens: int, up: bool) -> Iterator[Til
         return
     depth = min(line, power_above(columns))
     if thin:
-        yield from (Tile(64, depth, 3, 4, 8), Tile(128, depth, 2, 4, 4), Tile(128, depth, 3, 4, 8))
+        several = [Tile(64, depth, 3, 4, 8), Tile(128, depth, 2, 4, 4)]
+        yield from several if problem.weight_bits == 4 else reversed(several)
+        yield Tile(128, depth, 3, 4, 8)
     if columns <= 4 * line:
         yield from (Tile(128, depth, 2, 4), Tile(64, depth, 3, 4))
     if not thin:
