@@ -22,13 +22,8 @@ from moekit.formats.tensors import QuantizedRows, QuantizedWeight
 from moekit.options import Options
 from moekit.routing import Routing, Rule, Scores
 
-_RECORDS: dict[str, Any] = {
-    record.__name__: record
-    for record in (
-        *(Activation, Description, Format, Options, QuantizedRows, QuantizedWeight),
-        *(Routing, Rule, Scores),
-    )
-}
+_DATACLASSES = (Activation, Description, Options, QuantizedRows, QuantizedWeight, Routing, Rule)
+_RECORDS: dict[str, Any] = {record.__name__: record for record in (*_DATACLASSES, Format, Scores)}
 # For a layer's first tensor, and for as long as that lives: {outline: (addresses, backend)}.
 _BACKENDS = WeakIdKeyDictionary()
 
@@ -117,7 +112,7 @@ def _outline(value: Any, tensors: list[torch.Tensor]) -> str:
         arguments = value._arguments()
     elif isinstance(value, Scores):
         arguments = dict(zip(Scores._fields, value, strict=True))
-    elif dataclasses.is_dataclass(value):
+    elif isinstance(value, _DATACLASSES):  # torch 2.11 cannot trace `is_dataclass`
         arguments = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     else:
         return repr(value)
