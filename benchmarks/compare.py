@@ -156,8 +156,10 @@ def run(job: Job, ceilings: Ceilings | None = None) -> list[dict[str, Any]]:
 
 
 def compile_all(jobs: list[Job]) -> None:
-    workers = max(1, min(12, len(os.sched_getaffinity(0)) - 2))
-    slowest_first = sorted(jobs, key=lambda job: ("humming" not in job.contender, job.contender))
+    workers = max(1, min(14, len(os.sched_getaffinity(0)) - 2))
+    slowest_first = sorted(
+        jobs, key=lambda job: ("moekit" in job.contender, "humming" not in job.contender)
+    )
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         list(pool.map(run, slowest_first))
 

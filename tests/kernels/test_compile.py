@@ -25,7 +25,7 @@ PORTABLE = {
     "int8": {"format": "int8", "input_format": "int8-token", "activation": "gelu-tanh"},
     "int4": {"format": ZEROS, "tokens": 300, "activation": Activation("silu", limit=3.0)},
 }
-TOKEN = config("token", 1, (2, 2, 1, 4, 4), (8, 1, 1, 4, 2))
+TOKEN = config("token", 1, (2, 2, 1, 4, 4), (8, 1, 1, 4, 2, 2))
 NARROW = config("packed", 8, (64, 128, 3, 4, 1, 2), (128, 128, 2, 4, 4))
 BROAD = config("packed", 128, (128, 64, 4, 4, 1, 4), (128, 64, 5, 8, 4))
 WIDE = config("wide", 128, (256, 128, 4, 4), (256, 128, 3, 4, 1, 2))

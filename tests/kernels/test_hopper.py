@@ -48,7 +48,9 @@ def error_on(layer, format, tokens, chosen, dtype=torch.bfloat16, rows=None, **a
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("format", [None, *PACKED], ids=str)
 def test_token_kernel(format, layer):
-    assert error_on(layer, format, 3, config("token", 1, (4, 2, 1, 4, 2), (8, 1, 1, 4))) < 1e-2
+    assert (
+        error_on(layer, format, 3, config("token", 1, (4, 2, 1, 4, 2), (8, 1, 1, 4, 1, 2))) < 1e-2
+    )
 
 
 @pytest.mark.parametrize(
@@ -56,7 +58,10 @@ def test_token_kernel(format, layer):
 )
 @pytest.mark.parametrize(
     "chosen",
-    [config("token", 1, (2, 4, 1, 4, 4), (16, 2, 1, 16, 2)), config("packed", 8, (64, 128, 3, 4))],
+    [
+        config("token", 1, (2, 1, 1, 4, 4, 4), (16, 2, 1, 16, 2)),
+        config("packed", 8, (64, 128, 3, 4)),
+    ],
     ids=str,
 )
 def test_fused_routing_with_an_expert_map(options, chosen):
@@ -91,6 +96,7 @@ def test_packed_kernel(format, layer, tokens, chosen):
     "chosen",
     [
         config("packed", 128, (128, 64, 4, 4, 1, 4), (128, 64, 6, 4, 4)),
+        config("packed", 128, (128, 64, 4, 8, 1, 4, 128)),
         config("packed", 256, (128, 64, 5, 8, 1, 4)),
         config("packed", 8, (128, 256, 2, 4), (64, 256, 3, 4, 8)),
     ],

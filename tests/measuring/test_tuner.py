@@ -47,7 +47,7 @@ def test_a_faster_config_that_is_wrong_is_rejected(kernels, tmp_path, gemm):
     kernels[0].append(lambda config: getattr(config, gemm).depth == 512)
     (step,) = tuner.tune([WORKLOAD], [8], tmp_path, CPU)
     assert getattr(step.config, gemm).depth < 512
-    assert list(step.wrong.values()) == [pytest.approx(0.1)]
+    assert {round(error, 3) for error in step.wrong.values()} == {0.1}
 
 
 def test_nothing_is_written_if_every_config_is_wrong(kernels, tmp_path):

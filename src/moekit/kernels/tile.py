@@ -1,6 +1,6 @@
 """How a GEMM is cut up. This file imports without Triton."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -12,9 +12,12 @@ class Tile:
     stages: int
     warps: int
     blocks: int = 1  # runs of `rows` that one program takes
-    reach: int = 1  # stages whose weights are fetched together
+    reach: int = 1  # pieces of work that share one load
+    registers: int = field(default=0, repr=False)  # a thread's most, or 0; for the compiler only
 
     def __str__(self) -> str:
         blocks = f"{self.blocks} x " if self.blocks > 1 else ""
         reach = f"x{self.reach}" if self.reach > 1 else ""
-        return f"{blocks}{self.rows}x{self.depth}{reach} ({self.stages} stages, {self.warps} warps)"
+        limit = f", {self.registers} registers" if self.registers else ""
+        counts = f"{self.stages} stages, {self.warps} warps{limit}"
+        return f"{blocks}{self.rows}x{self.depth}{reach} ({counts})"

@@ -29,6 +29,8 @@ def measure(
     backend = layer.experts._backend()
     experts = backend.description
     batches = random_batches(workload, tokens, experts.device, skew)
+    # First, as the reference's work would leave the card hot.
+    time = time_calls(lambda x, logits: layer(x, logits=logits), batches, experts.device)
     x, logits = batches[0]
     error = relative_error(layer(x, logits=logits), exact_output(layer, batches[0]))
     kernel, rounded = backend.name, experts.named_input_format
@@ -40,7 +42,6 @@ def measure(
             f"at {tokens} tokens the error of {kernel} is {error:.3g}; "
             f"expected at most {error_bound(rounded)}"
         )
-    time = time_calls(lambda x, logits: layer(x, logits=logits), batches, experts.device)
     work = work_of(layer, tokens, x.dtype)
     floor = work.floor(ceilings)
     rates = (work.operations / time / 1e6, work.bytes_moved / time / 1e3)

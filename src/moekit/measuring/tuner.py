@@ -13,6 +13,7 @@ import torch
 from moekit.backends.triton.backend import TritonBackend, failed_to_build
 from moekit.backends.triton.support import rounding
 from moekit.errors import MoEError
+from moekit.kernels.tile import Tile
 from moekit.layer import MoE
 from moekit.measuring.accuracy import error_bound, exact_output, relative_error
 from moekit.measuring.compiling import compile_config, compilers, weightless_layer
@@ -23,7 +24,7 @@ from moekit.tuning import files
 from moekit.tuning.candidates import families
 from moekit.tuning.records import Config
 
-_FINALISTS = 3
+_FINALISTS = 4
 _TRIAL_MICROSECONDS = 6000
 # A family that starts this far behind the best has never caught up.
 _HOPELESS = 1.5
@@ -116,11 +117,7 @@ class Trials:
         fastest = min(self.time(family.start) for family in tried)
         for start, ups, downs in tried:
             if not _HOPELESS * fastest < self.time(start) < math.inf:
-                start = min(
-                    [start, *(dataclasses.replace(start, up=up) for up in ups)], key=self.time
-                )
-                for down in downs:
-                    self.time(dataclasses.replace(start, down=down))
+                self._descend(start, [start.up, *ups], [start.down, *downs])
         finalists = sorted(self.times, key=self.time)[:_FINALISTS]
         finalists = [config for config in finalists if self.time(config) < math.inf]
         if not finalists:
@@ -128,6 +125,15 @@ class Trials:
         for config in finalists:
             self.times[config] = self._measure(config, 4 * _TRIAL_MICROSECONDS)
         return min(finalists, key=self.time)
+
+    def _descend(self, config: Config, ups: list[Tile], downs: list[Tile]) -> None:
+        """One GEMM at a time. They overlap, so the best down tile can change the best up tile."""
+        config = min((dataclasses.replace(config, up=up) for up in ups), key=self.time)
+        first = config.down
+        config = min((dataclasses.replace(config, down=down) for down in downs), key=self.time)
+        if config.down != first:
+            for up in ups:
+                self.time(dataclasses.replace(config, up=up))
 
     def time(self, config: Config) -> float:
         """Microseconds: infinite if it does not build, or is wrong."""

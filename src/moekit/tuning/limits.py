@@ -7,7 +7,8 @@ from moekit.kernels.tile import Tile
 from moekit.tuning.records import Card, Config, Problem
 
 _TOKENS, _BLOCKS = (8, 16, 32, 64, 128, 256), (1, 2, 4, 8, 16)
-# What each kernel allows of a config's tokens and of its tiles' fields. Any other field is 1.
+_REGISTERS = (0, 64, 80, 96, 128)
+# What each kernel allows of a config's tokens and of its tiles' fields. Others have one value.
 _CHOICES: dict[str, dict[str, tuple[int, ...]]] = {
     "portable": {
         "tokens": _TOKENS,
@@ -17,7 +18,14 @@ _CHOICES: dict[str, dict[str, tuple[int, ...]]] = {
         "warps": (1, 2, 4, 8),
         "blocks": _BLOCKS,
     },
-    "token": {"rows": (2, 4, 8, 16), "depth": (1, 2, 4), "warps": _BLOCKS, "blocks": _BLOCKS},
+    "token": {
+        "rows": (2, 4, 8, 16),
+        "depth": (1, 2, 4),
+        "warps": _BLOCKS,
+        "blocks": _BLOCKS,
+        "reach": (1, 2, 4),
+        "registers": _REGISTERS,
+    },
     "packed": {
         "tokens": _TOKENS,
         "rows": (64, 128),
@@ -26,6 +34,7 @@ _CHOICES: dict[str, dict[str, tuple[int, ...]]] = {
         "warps": (4, 8),
         "blocks": _BLOCKS,
         "reach": (1, 2, 4),
+        "registers": _REGISTERS,
     },
     "wide": {
         "tokens": (128,),
@@ -54,7 +63,7 @@ def tile_fault(
     problem: Problem, card: Card, kernel: str, tokens: int, tile: Tile, *, up: bool
 ) -> str | None:
     for name, value in {"tokens": tokens, **vars(tile)}.items():
-        allowed = _CHOICES[kernel].get(name, (1,))
+        allowed = _CHOICES[kernel].get(name, (0,) if name == "registers" else (1,))
         if type(value) is not int or value not in allowed:
             return f"the {kernel} kernel's {name} is {value!r}; expected one of {allowed}"
     if kernel == "token":

@@ -20,15 +20,15 @@ def power_above(value: float) -> int:
 
 
 def _token(problem: Problem, card: Card, tokens: int, up: bool) -> Iterator[Tile]:
-    def tile(rows: int, depth: int, more: int = 1, warps: int = 4) -> Tile:
+    def tile(rows: int, depth: int, more: int = 1, warps: int = 4, reach: int = 1) -> Tile:
         outputs = problem.top_k * problem.intermediate if up else problem.hidden
-        blocks = outputs * (2 if up and problem.gated else 1) / rows
+        blocks = outputs * (2 if up and problem.gated else 1) / (rows * reach)
         items = -(-size * rows // 1024) * (1 if up else problem.top_k)
         # Warps share a row until there are enough of them to keep memory busy.
         wanted = (9 if up else 13) * card.processors
         sharing = min(4, power_above(wanted / blocks), power_above(items / depth))
         warps = max(warps, sharing * more)
-        return Tile(rows, depth, 1, warps, warps // (sharing * more))
+        return Tile(rows, depth, 1, warps, warps // (sharing * more), reach)
 
     size, nibbles = problem.columns(up) * problem.weight_bits // 8, problem.weight_bits == 4
     # The longest runs of a row that leave few lanes idle. Longer ones load more of the token.
@@ -38,6 +38,12 @@ def _token(problem: Problem, card: Card, tokens: int, up: bool) -> Iterator[Tile
     yield from (tile(rows, depth), tile(rows, depth, 2), tile(rows, depth, warps=8))
     yield from (tile(2 * rows, depth), tile(2 * rows, 3 - depth), tile(rows, 2 * depth))
     yield Tile(16, 1 if up else 2, 1, 4 if up else 8)
+    yield from (tile(rows, 1), tile(rows, 1, 2), tile(2 * rows, depth, 2))
+    yield from (tile(rows, 1, reach=2), tile(rows, 1, 2, reach=2), tile(2 * rows, 1, reach=2))
+    yield tile(max(2, rows // 2), 1, 2, reach=2) if nibbles else tile(rows, 1, reach=4)
+    # ptxas can take too many registers for one wave, or too few to keep loads in flight.
+    for one in (tile(rows, 1, reach=2),) if nibbles else (tile(rows, 2), tile(rows, 2, 2)):
+        yield dataclasses.replace(one, registers=80 if problem.weight_bits == 16 else 96)
 
 
 def _wide(problem: Problem, card: Card, tokens: int, up: bool) -> Iterator[Tile]:
@@ -58,10 +64,14 @@ def _packed(problem: Problem, card: Card, tokens: int, up: bool) -> Iterator[Til
         if thin:
             reach = math.gcd(line, columns) // 64
             yield from (Tile(128, 64, 5, warps, blocks, reach) for blocks in (4, 8))
+            if tokens == 128:
+                yield Tile(128, 64, 5, 8, 4, reach, 128)
         yield Tile(128, 64, 5 if warps == 8 else 4, warps, reach=line // 64)
+        if tokens <= 128:
+            yield Tile(128, 64, 4, 8, reach=line // 64, registers=80 if tokens == 64 else 128)
         if tokens == 64:
             yield Tile(128, 128, 3, 4, reach=line // 128)
-            yield Tile(128, 128, 3, 8, reach=line // 64)
+            yield Tile(128, 128, 3, 8, reach=line // 64, registers=128)
         return
     depth = min(line, power_above(columns))
     if thin:
@@ -83,6 +93,11 @@ def _packed(problem: Problem, card: Card, tokens: int, up: bool) -> Iterator[Til
             yield Tile(64, line, 3, 4)
         else:
             yield from (Tile(64, 128, 3, 4, reach=2), Tile(128, 128, 2, 4, reach=reach))
+        if problem.weight_bits == 4 and tokens > 8:
+            # Decoding takes the time here, and more warps on a processor hide its stalls.
+            yield Tile(64, 128, 2, 4, reach=2, registers=80)
+            yield Tile(128, 64, 4, 4, reach=4, registers=128)
+            yield Tile(128, 128, 2, 8, reach=2, registers=64 if tokens == 16 else 80)
 
 
 def _portable(problem: Problem, card: Card, tokens: int, up: bool) -> Iterator[Tile]:

@@ -309,6 +309,6 @@ def packed_gemm(
     _packed_gemm[(len(plan.tiles) // 4 * columns,)](
         *(source, projection, plan, out, tokens, pipeline, columns),
         num_warps=tile.warps,
-        maxnreg=pipeline.registers,
+        maxnreg=tile.registers or pipeline.registers,
         launch_pdl=True,
     )

@@ -17,7 +17,7 @@ class Pipeline:
     ahead: int  # steps that are being fetched
     stages: int  # of the tokens, which are read only once if `ahead` covers all steps
     slots: int  # of the weights
-    registers: int | None  # the most that a thread may have
+    registers: int | None  # the most that a thread may have, if the tile does not say
 
 
 def pipeline_of(tile: Tile, tokens: int, columns: int, *, gated: bool, stepwise: bool) -> Pipeline:
@@ -33,8 +33,9 @@ def pipeline_of(tile: Tile, tokens: int, columns: int, *, gated: bool, stepwise:
     fetches = tile.blocks * -(-steps // tile.reach)
     slots = min(fetches, -(-(ahead - 1) // tile.reach) + 1)
     outputs = tile.rows // 2 if gated else tile.rows
-    # Below 64 tokens time goes to decoding, so a narrower tile gains less than one of 96 does.
+    # Below 64 tokens time goes to decoding, so a width between two powers of two would gain little.
     widths = [tokens // 4] * (tokens >= 64) + [tokens // 2] * (tokens >= 16) + [tokens]
-    widths = [64, 96, 128] if tokens == 128 and not stepwise else widths
+    if tokens == 128 and not stepwise:
+        widths.insert(2, 96)
     stages = min(steps, tile.stages)
     return Pipeline(tile, outputs, (0, *widths), steps, pending, ahead, stages, slots, registers)

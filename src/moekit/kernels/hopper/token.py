@@ -39,9 +39,9 @@ from moekit.kernels.tile import Tile
 def _indexes(tile: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     sharing: gl.constexpr = tile.warps // tile.blocks
     layout: gl.constexpr = gl.BlockedLayout(
-        [1, tile.depth, 1], [1, 1, 32], [tile.blocks, sharing, 1], [2, 1, 0]
+        [tile.reach, tile.depth, 1], [1, 1, 32], [tile.blocks, sharing, 1], [2, 1, 0]
     )
-    block = gl.arange(0, tile.blocks, gl.SliceLayout(1, gl.SliceLayout(2, layout)))
+    block = gl.arange(0, tile.blocks * tile.reach, gl.SliceLayout(1, gl.SliceLayout(2, layout)))
     item = gl.arange(0, tile.depth * sharing, gl.SliceLayout(0, gl.SliceLayout(2, layout)))
     lane = gl.arange(0, 32, gl.SliceLayout(0, gl.SliceLayout(1, layout)))
     return block[:, None][:, :, None], item[None, :][:, :, None], lane[None, :][:, None, :]
@@ -121,7 +121,7 @@ def _token_up(
     block, item, lane = _indexes(tile)
     pair = gl.program_id(0)
     token, slot = pair // projection.top_k, pair % projection.top_k
-    upper_row = (gl.program_id(1) * tile.blocks + block) * step + lane // width
+    upper_row = (gl.program_id(1) * block.shape[0] + block) * step + lane // width
     rows = (upper_row, upper_row + (step - tile.rows // 2))
     await_previous()
     # The first slots know their expert soonest, and keep memory busy while the others still choose.
@@ -198,10 +198,8 @@ def _token_down(
     width: gl.constexpr = 64 // tile.rows
     count: gl.constexpr = top_k * triton.cdiv(layout.columns, width * lane_columns(layout))
     block, item, lane = _indexes(tile)
-    token, row = (
-        gl.program_id(0),
-        (gl.program_id(1) * tile.blocks + block) * tile.rows + lane // width,
-    )
+    token = gl.program_id(0)
+    row = (gl.program_id(1) * block.shape[0] + block) * tile.rows + lane // width
     rows = (row, row + tile.rows // 2)
     experts, shares = _routing(logits, routes, token, lane, top_k)
     if not weighted:
@@ -244,8 +242,8 @@ def _token_down(
 class TokenLayer:
     """One layer's two launches.
 
-    A tile's `rows` are those of an item, its `depth` is the items that a warp holds at once, and
-    its `blocks` run side by side.
+    A tile's `rows` are those of an item, and its `blocks` run side by side. A warp holds `depth`
+    items of each of `reach` runs of rows, which share their loads of the token.
     """
 
     def __init__(self, up: Projection, down: Matrix, *, weight_on_input: bool) -> None:
@@ -259,10 +257,10 @@ class TokenLayer:
         (tokens, width), channels = x.shape, self.down.layout.value.columns
         pairs = tokens * self.up.top_k.value
         hidden, out = x.new_empty(pairs, channels), torch.empty_like(x)
-        outputs = up_tile.blocks * up_tile.rows // (2 if self.up.gated else 1)
+        outputs = _rows(up_tile) // (2 if self.up.gated else 1)
         up_grid = (pairs, -(-channels // outputs), 1)
         up = (x, logits, routes, self.up, hidden, self.weight_on_input, up_tile)
-        down_grid = (tokens, -(-width // (down_tile.blocks * down_tile.rows)), 1)
+        down_grid = (tokens, -(-width // _rows(down_tile)), 1)
         down = (hidden, logits, routes, self.down, out, not self.weight_on_input, down_tile)
 
         # Triton's own look-up takes longer than these kernels run. A contest is never freed.
@@ -274,7 +272,15 @@ class TokenLayer:
             compiled[1][down_grid](*down)
         else:
             self._compiled[key] = (
-                _token_up[up_grid](*up, num_warps=up_tile.warps, launch_pdl=True),
-                _token_down[down_grid](*down, num_warps=down_tile.warps, launch_pdl=True),
+                _token_up[up_grid](*up, **_options(up_tile)),
+                _token_down[down_grid](*down, **_options(down_tile)),
             )
         return out
+
+
+def _rows(tile: Tile) -> int:
+    return tile.blocks * tile.reach * tile.rows
+
+
+def _options(tile: Tile) -> dict[str, int | None]:
+    return {"num_warps": tile.warps, "maxnreg": tile.registers or None, "launch_pdl": True}
