@@ -11,11 +11,13 @@ import os
 import sys
 import tempfile
 import time
+from unittest import mock
 
 import torch
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.model_executor.layers.quantization import fp8, modelopt
 from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
@@ -174,9 +176,9 @@ def _note(*words):
 
 def compare_with_stock(dialect):
     weights = _with_one_global_scale(make_weights(dialect))
-    stock = Layer(dialect, backend="humming" if "nvfp4" in dialect else "triton", max_tokens=2048)
     _switch_on()
     plugged = Layer(dialect).load(weights)
+    _note("the plug-in's layer is loaded")
     reference = moekit.Experts(**weights, options=moekit.Options(backend="reference"))
     exact = moekit.MoE(moekit.Router(EXPERTS, TOP_K), reference)
     # Several single tokens, since the rounding error of one is noisy.
@@ -194,7 +196,12 @@ def compare_with_stock(dialect):
     eager, fp32 = outputs(plugged), outputs(lambda x, logits: exact(x, logits=logits))
     compare("plug-in to fp32", eager, fp32)
     compare("graph to eager", outputs(functools.partial(_replayed, plugged)), eager)
-    theirs = outputs(stock.load(weights))  # last, since Humming compiles for a minute or more
+    # Last, since Humming compiles its kernels, which can be slow.
+    backend = "humming" if "nvfp4" in dialect else "triton"
+    with mock.patch.dict(op_registry_oot, clear=True):
+        stock = Layer(dialect, backend=backend, max_tokens=2048)
+    _note("the stock layer is built")
+    theirs = outputs(stock.load(weights))
     compare("stock to fp32", theirs, fp32)
     compare("plug-in to stock", eager, theirs)
     methods = [type(layer.experts.quant_method).__name__ for layer in (stock, plugged)]
