@@ -104,7 +104,7 @@ def draw(times: Times, path: Path) -> None:
         axes.bar_label(bars, heights, fontsize=7)
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set_xticks(range(len(counts)), list(map(str, counts)))
-    axes.set(xlabel="tokens", ylabel=f"{peer}'s best time ÷ moekit's")
+    axes.set(xlabel="tokens", ylabel=f"best time of {peer} ÷ moekit's")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "moekit"}):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from triton.runtime.jit import JITFunction
 
-from moekit import MoE, Router
+from moekit import MoE, Router, Routing
 from moekit.backends.triton.backend import TritonBackend
 from tests.kernels import offline
 from tests.support import build, random_weights
@@ -61,3 +61,20 @@ def test_no_token_count_needs_a_kernel_that_warmup_missed(variants, format, top_
         layer(x, logits=logits)
         layer(x, logits=logits.bfloat16(), return_routing=True)
         assert [name for name, _ in variants - warm] == [], f"at {tokens} tokens"
+
+
+@pytest.mark.parametrize(("tokens", "kernel"), [(1, "_token_up"), (8, "_packed_gemm")])
+@pytest.mark.parametrize("told_by", ["expert_map", "expected_rows"])
+def test_a_batch_of_mostly_holes_is_planned_unless_it_is_tiny(variants, told_by, tokens, kernel):
+    expert_map = (torch.arange(8 * EXPERTS) - 7 * EXPERTS).clamp(min=-1)
+    experts = build(
+        "triton",
+        random_weights(EXPERTS, SIDE, SIDE, format="fp8-block"),
+        expert_map=expert_map if told_by == "expert_map" else None,
+    )
+    ids = torch.zeros(tokens, 8, dtype=torch.int32)
+    routing = Routing(
+        ids, ids.float(), expected_rows=tokens if told_by == "expected_rows" else None
+    )
+    experts(torch.zeros(tokens, SIDE, dtype=torch.bfloat16), routing)
+    assert kernel in {name for name, _ in variants}

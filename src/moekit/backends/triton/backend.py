@@ -23,7 +23,6 @@ from moekit.tuning.schedule import Schedule, step_of
 if TYPE_CHECKING:
     from moekit.backends.triton.launches import Launches
 
-# The token kernel starts programs for every route, holes included.
 _MOST_UNPLANNED_PAIRS = 512
 _DESCRIBED_TOKENS = 1 << 14
 
@@ -101,7 +100,7 @@ class TritonBackend(Backend):
         layer, top_k = self.description, schedule.problem.top_k
         live = tokens * layer.local_experts // layer.global_experts
         live = min(tokens, live if expected_rows is None else expected_rows // top_k)
-        return schedule.config(live, planned=not summed or tokens * top_k > _MOST_UNPLANNED_PAIRS)
+        return schedule.config(live, planned=not summed or _needs_plan(tokens, live, top_k))
 
     def _step_down(self, schedule: Schedule, config: Config, error: Exception) -> bool:
         """Give up whatever asked for a config that does not build, if there is a safer choice."""
@@ -157,9 +156,9 @@ class TritonBackend(Backend):
 
         layer, sizes = self.description, dict[object, int]()
         for tokens in range(1, min(max_tokens, self._chunk(top_k, self._dtypes()[0])) + 1):
-            step = step_of(tokens * layer.local_experts // layer.global_experts)
-            limits = (tokens == 1, tokens * top_k > _MOST_UNPLANNED_PAIRS)
-            sizes.setdefault((step, variant(tokens, top_k), limits), tokens)
+            live = tokens * layer.local_experts // layer.global_experts
+            limits = (tokens == 1, _needs_plan(tokens, live, top_k))
+            sizes.setdefault((step_of(live), variant(tokens, top_k), limits), tokens)
         return sorted({*sizes.values(), max_tokens})
 
     def describe(self, top_k: int) -> list[str]:
@@ -184,6 +183,12 @@ class TritonBackend(Backend):
             start = next(run)
             lines.append(f"from {start} token{'s' * (start > 1)}: {text}")
         return lines + [f"no {name} kernel: {reason}" for name, reason in UNBUILDABLE.items()]
+
+
+def _needs_plan(tokens: int, live: int, top_k: int) -> bool:
+    """In the token kernel a hole takes over half the time of a route, where a plan drops it."""
+    holes = tokens > 2 and step_of(live) < step_of(tokens)
+    return holes or tokens * top_k > _MOST_UNPLANNED_PAIRS
 
 
 def failed_to_build(error: Exception) -> bool:

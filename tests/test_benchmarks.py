@@ -1,0 +1,38 @@
+"""The comparison's scripts, and that the manual gives their results."""
+
+import csv
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+REPORT = runpy.run_path(str(ROOT / "benchmarks/report.py"))
+
+
+def test_a_ratio_is_the_best_peers_time_over_ours():
+    cell = REPORT["Cell"]("olmoe", "bf16", "standard", 8)
+    times = {cell: {"moekit": 10.0, "moekit-untuned": 5.0, "vllm-a": 30.0, "vllm-b": 20.0}}
+    assert REPORT["ratios"](times, "standard") == {cell: 2}
+    assert REPORT["ratios"](times, "standard", "moekit-untuned") == {cell: 4}
+    assert REPORT["ratios"](times, "skewed") == {}
+
+
+def test_the_manual_gives_the_stored_results():
+    times = REPORT["read"](ROOT / "benchmarks/results/speed.csv")
+    page = (ROOT / "docs/speed.md").read_text(encoding="utf-8")
+    standard = REPORT["ratios"](times, "standard")
+    assert REPORT["summary"](times) in page
+    assert REPORT["by_workload"](standard) in page
+    assert f"{REPORT['mean'](standard)}x" in (ROOT / "README.md").read_text(encoding="utf-8")
+
+
+def test_without_vllm_it_compares_with_transformers(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    script, cells = ROOT / "benchmarks/compare.py", ("--only", "granite", "--tokens", "3")
+    subprocess.run([sys.executable, script, tmp_path, *cells], check=True)
+    with (tmp_path / "speed.csv").open() as file:
+        rows = {row["contender"]: row for row in csv.DictReader(file)}
+    assert list(rows) == ["moekit", "transformers-grouped_mm", "transformers-eager"]
+    assert 0 < float(rows["moekit"]["error"]) < 1e-2
+    assert "best time of transformers" in (tmp_path / "speed.svg").read_text(encoding="utf-8")
