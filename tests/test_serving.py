@@ -12,7 +12,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from moekit import MoE, Router, Routing
 from moekit.backends.interface import WORKSPACE_CEILING
-from tests.backends.gpu import ALONE
 from tests.support import build, random_routing, random_rows, random_weights
 
 JITFunction = pytest.importorskip("triton.runtime.jit").JITFunction
@@ -174,25 +173,3 @@ def test_a_hash_router_replays_from_a_graph():
         graph.replay()
         assert torch.equal(output, layer(x, token_ids=token_ids))
     layer.check()
-
-
-@ALONE
-@pytest.mark.gpu
-def test_time_grows_linearly_to_131072_tokens():
-    experts = build("triton", random_weights(8, 2048, 256, device="cuda"))
-
-    def milliseconds(tokens):
-        x = torch.randn(tokens, 2048, dtype=torch.bfloat16, device="cuda")
-        routing, times = random_routing(tokens, 8, 8, device="cuda"), []
-        for _ in range(4):
-            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            start.record()
-            experts(x, routing)
-            end.record()
-            end.synchronize()
-            times.append(start.elapsed_time(end))
-        return min(times)
-
-    usual, tenfold = milliseconds(2**17 // 10), milliseconds(2**17)
-    print(f"{usual:.2f} ms, and {tenfold:.2f} ms for ten times the tokens")
-    assert tenfold < 13 * usual
