@@ -16,7 +16,7 @@ from moekit.parallel.settings import Parallel
 from moekit.parallel.share import Share
 from moekit.parallel.spread import Spread, finish
 from moekit.router import Router
-from moekit.routing import Routing
+from moekit.routing import Routing, find_holes
 from moekit.updates import copy_state
 
 Transform = Callable[[torch.Tensor], torch.Tensor]
@@ -228,7 +228,7 @@ class MoE(torch.nn.Module):
         total = spread.total(experts, partial)
         output = without_backward(lambda: total, inputs, routing.weights)
         if routes:
-            holes = (routing.ids < 0) | (routing.ids >= spread.num_experts)
+            holes = find_holes(routing.ids, spread.num_experts)
             output = self._transform_and_sum(output, routing, holes)
         if self.from_latent is not None:
             output = self.from_latent(output)

@@ -53,6 +53,10 @@ class Routing:
             require_integer("expected_rows", self.expected_rows, least=0)
 
 
+def find_holes(ids: torch.Tensor, num_experts: int) -> torch.Tensor:
+    return (ids < 0) | (ids >= num_experts)
+
+
 def require_usual_ids(routing: Routing, num_experts: int) -> None:
     """For `Options(check_ids=True)`: the only holes are -1 and `num_experts`. It syncs."""
     ids = routing.ids

@@ -8,7 +8,7 @@ from moekit.backends.interface import Rows
 from moekit.errors import FLOAT_DTYPES, MoEError, require_instance, require_integer, require_tensor
 from moekit.formats.tensors import QuantizedRows
 from moekit.parallel.sums import sum_rows
-from moekit.routing import Routing
+from moekit.routing import Routing, find_holes
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +58,7 @@ def to_slabs(rows: Rows, routing: Routing, experts: int, *, capacity: int | None
     capacity = max(tokens, 1) if capacity is None else capacity
     require_integer("capacity", capacity)
 
-    holes = (routing.ids < 0) | (routing.ids >= experts)
+    holes = find_holes(routing.ids, experts)
     ids = routing.ids.long().masked_fill(holes, experts)
     chosen = ids.new_zeros(experts + 1, tokens).scatter_(0, ids.T, 1)
     positions = chosen.cumsum(1).gather(0, ids.T).T - 1

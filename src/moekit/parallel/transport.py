@@ -15,7 +15,7 @@ from moekit.formats.format import Format
 from moekit.parallel.peers import Peers, is_capturing
 from moekit.parallel.sums import repeats
 from moekit.parallel.wire import Wire, wire_format
-from moekit.routing import Routing
+from moekit.routing import Routing, find_holes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,7 +135,7 @@ class Transport(abc.ABC):
                 "step with its peers; expected each dispatch to be combined and waited for"
             )
         tokens = len(x)
-        holes = (routing.ids < 0) | (routing.ids >= channel.slots * self.peers.size)
+        holes = find_holes(routing.ids, channel.slots * self.peers.size)
         ids, weights = routing.ids.masked_fill(holes, -1), routing.weights.detach()
         if self.fixed_capacity and tokens > channel.max_tokens:
             # Raising here would leave the peers waiting, so the rank takes part with no tokens.
@@ -187,7 +187,7 @@ class Transport(abc.ABC):
     def unpack(self, packets: torch.Tensor, expected_rows: int) -> tuple[Rows, Routing]:
         """Received packets as the local experts take them. Other ranks' routes become holes."""
         slots = self.wire.field(packets, "ids") - self.peers.rank * self.channel.slots
-        slots = slots.masked_fill((slots < 0) | (slots >= self.channel.slots), -1)
+        slots = slots.masked_fill(find_holes(slots, self.channel.slots), -1)
         weights = self.wire.field(packets, "weights").contiguous()
         return self.wire.rows(packets), Routing(slots, weights, expected_rows=expected_rows)
 

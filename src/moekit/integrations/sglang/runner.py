@@ -21,7 +21,7 @@ from moekit.formats.weights import format_name
 from moekit.integrations.borrowing import Loan
 from moekit.integrations.sglang import weights
 from moekit.options import Options
-from moekit.routing import Routing
+from moekit.routing import Routing, find_holes
 
 logger = logging.getLogger("moekit")
 
@@ -93,7 +93,7 @@ def _output(experts: Experts, dispatched: Any, config: Any) -> torch.Tensor:
         # The routed scale belongs to the sum, which is then the model's.
         routes = experts.routes(x, routing)
         if config.no_combine_keep_router_weight and not experts.weight_on_input:
-            holes = (routing.ids < 0) | (routing.ids >= experts.num_experts)
+            holes = find_holes(routing.ids, experts.num_experts)
             routes *= routing.weights.masked_fill(holes, 0)[..., None]
         return routes
     output = experts.forward(x, routing)

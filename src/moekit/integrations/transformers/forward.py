@@ -18,7 +18,7 @@ from moekit.integrations.borrowing import Loan
 from moekit.integrations.transformers.gates import Gate, recognise
 from moekit.integrations.transformers.weights import Tensors, arguments, scales_to_widen, tensors_of
 from moekit.options import Options
-from moekit.routing import Routing
+from moekit.routing import Routing, find_holes
 
 logger = logging.getLogger("moekit")
 
@@ -117,7 +117,7 @@ def _traced(module: Any, tensors: Tensors, gate: Gate, options: Options) -> Back
 
 
 def _normed_sum(module: Any, routes: torch.Tensor, routing: Routing, experts: int) -> torch.Tensor:
-    holes = (routing.ids < 0) | (routing.ids >= experts)
+    holes = find_holes(routing.ids, experts)
     ids = routing.ids.masked_fill(holes, 0).flatten()
     normed = module._apply_post_expert_norm(routes.flatten(0, 1), ids).view(routes.shape)
     return (normed.float() * routing.weights[..., None]).masked_fill(holes[..., None], 0).sum(1)
