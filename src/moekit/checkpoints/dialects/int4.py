@@ -6,7 +6,9 @@ from moekit.checkpoints.config import Config
 from moekit.checkpoints.dialects.scheme import blame, packed
 from moekit.checkpoints.stored import Stored
 from moekit.errors import MoEError
+from moekit.formats.elements import unpack_nibbles
 from moekit.formats.format import GROUP_SIZES, Format
+from moekit.formats.int4 import SYMMETRIC_ZERO
 from moekit.formats.weights import Weight
 
 WORDS = (torch.int32,)
@@ -66,11 +68,11 @@ def _reordered(
             raise MoEError(f"{stored.name}: its g_idx names a group that has no scale")
         if not scale.isfinite().all() or not scale.any():
             raise blame(stored, "its scale is dead; expected finite, non-zero scales")
-    zero = 8 if zero_point is None else zero_point[..., order.long()]
+    zero = SYMMETRIC_ZERO if zero_point is None else zero_point[..., order.long()]
     return (nibbles(words).float() - zero) * scale[..., order.long()].float()
 
 
 def nibbles(words: torch.Tensor) -> torch.Tensor:
     """`[..., n]` int32 as `[..., 8n]` uint8, the lowest four bits first."""
     data = words.flatten().contiguous().view(torch.uint8)
-    return torch.stack((data & 15, data >> 4), -1).view(*words.shape[:-1], 8 * words.shape[-1])
+    return unpack_nibbles(data, 2 * len(data)).view(*words.shape[:-1], 8 * words.shape[-1])
