@@ -6,7 +6,7 @@ from moekit.errors import require_tensor
 from moekit.formats.codec import SMALLEST_MAXIMUM, Codec, Parts, finite_max
 from moekit.formats.elements import E4M3, E4M3_MAX, decode_e4m3, encode_e4m3, holds_nan
 from moekit.formats.groups import divide, group_max, spread
-from moekit.formats.scales import decode_ue8m0, encode_ue8m0
+from moekit.formats.scales import UE8M0_DTYPES, decode_ue8m0, encode_ue8m0
 
 
 class Fp8(Codec):
@@ -32,7 +32,7 @@ class Fp8(Codec):
         return data.view(E4M3)
 
     def adopt_scale(self, scale: torch.Tensor) -> torch.Tensor:
-        if getattr(scale, "dtype", None) in (torch.uint8, torch.float8_e8m0fnu):
+        if getattr(scale, "dtype", None) in UE8M0_DTYPES:
             return decode_ue8m0(scale.view(torch.uint8))
         return super().adopt_scale(scale)
 

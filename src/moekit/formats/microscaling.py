@@ -15,7 +15,7 @@ from moekit.formats.elements import (
 )
 from moekit.formats.fp8 import find_nan_code
 from moekit.formats.groups import divide, group_max, spread
-from moekit.formats.scales import UE8M0_NAN, decode_ue8m0, encode_ue8m0
+from moekit.formats.scales import UE8M0_DTYPES, UE8M0_NAN, decode_ue8m0, encode_ue8m0
 
 
 class _Microscaling(Codec):
@@ -30,7 +30,7 @@ class _Microscaling(Codec):
         return decode_ue8m0(scale)
 
     def adopt_scale(self, scale: torch.Tensor) -> torch.Tensor:
-        require_tensor(f"{self.format.name} scale", scale, (torch.uint8, torch.float8_e8m0fnu))
+        require_tensor(f"{self.format.name} scale", scale, UE8M0_DTYPES)
         return scale.view(torch.uint8)
 
     def find_fault(self, parts: Parts, columns: int) -> str | None:

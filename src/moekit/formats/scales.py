@@ -14,6 +14,7 @@ __all__ = [
     "unswizzle",
 ]
 
+UE8M0_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
 UE8M0_NAN = 255
 
 
@@ -78,5 +79,5 @@ def unswizzle(swizzled: torch.Tensor, rows: int, columns: int) -> torch.Tensor:
 
 
 def _as_bytes(exponents: torch.Tensor) -> torch.Tensor:
-    require_tensor("exponents", exponents, (torch.uint8, torch.float8_e8m0fnu))
+    require_tensor("exponents", exponents, UE8M0_DTYPES)
     return exponents.view(torch.uint8)

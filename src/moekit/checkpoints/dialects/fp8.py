@@ -7,9 +7,9 @@ from moekit.checkpoints.dialects.scheme import Dialect, Scheme, fp8_blocks, is_l
 from moekit.checkpoints.stored import Stored
 from moekit.errors import require_choice
 from moekit.formats.format import Format
+from moekit.formats.scales import UE8M0_DTYPES
 
 _BYTES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
-_EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
 
 
 class BlockScheme(Scheme):
@@ -44,7 +44,7 @@ class Fp8(Dialect):
                 return Scheme(Format("mxfp4"), inputs)
         scheme = BlockScheme(self.blocks, inputs)
         # Going by the stored dtype, not by scale_fmt, means that no scale is ever rounded.
-        if stored[scheme.scale_part(stored)].dtype not in _EXPONENTS:
+        if stored[scheme.scale_part(stored)].dtype not in UE8M0_DTYPES:
             return scheme
         if self.blocks.name == "fp8-group32":
             return BlockScheme(Format("mxfp8"), inputs)

@@ -6,13 +6,12 @@ import torch
 
 from moekit.errors import MoEError, dtype_name
 from moekit.formats.format import Format
+from moekit.formats.scales import UE8M0_DTYPES
 from moekit.formats.tensors import QuantizedWeight
 from moekit.formats.weights import Weight
 from moekit.integrations.borrowing import block_format, first_projections
 
 Tensors = dict[str, torch.Tensor]
-
-_EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
 
 
 def tensors_of(module: Any) -> Tensors:
@@ -67,6 +66,6 @@ def _format(module: Any, data: torch.Tensor, scale: torch.Tensor) -> Format:
         return Format("mxfp4")
     if module.block_size is None:
         return Format("fp8-tensor")
-    if tuple(module.block_size) == (1, 32) and scale.dtype in _EXPONENTS:
+    if tuple(module.block_size) == (1, 32) and scale.dtype in UE8M0_DTYPES:
         return Format("mxfp8")
     return block_format(module.block_size)
