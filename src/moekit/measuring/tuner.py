@@ -68,13 +68,14 @@ class _Job:
         self.path = folder / files.file_name(problem, card)
         self.entries = files.read_to_extend(self.path, problem, card)
         self.waits: dict[int, list[Future[None]]] = {}
-        started: dict[tuple[Config, object], Future[None]] = {}
+        started: dict[tuple[Config, bool, int | None], Future[None]] = {}
         for tokens in counts if again else [one for one in counts if one not in self.entries]:
             self.waits[tokens] = []
             for family in families(problem, card, tokens):
                 for index, config in enumerate(family.covering()):
-                    # Only the small kernels depend on the count, but for the fused router.
-                    key = (config, tokens == 1 if index else tokens + 1)
+                    # A GEMM differs only at one token, where the router is fused. The small kernels
+                    # differ with every count, so a family's first config compiles for each.
+                    key = (config, tokens == 1, None if index else tokens)
                     if key not in started:
                         started[key] = pool.submit(compile_config, workload, tokens, config)
                     self.waits[tokens].append(started[key])
@@ -117,7 +118,7 @@ class Trials:
         fastest = min(self.time(family.start) for family in tried)
         for start, ups, downs in tried:
             if not _HOPELESS * fastest < self.time(start) < math.inf:
-                self._descend(start, [start.up, *ups], [start.down, *downs])
+                self._descend(start, ups, downs)
         finalists = sorted(self.times, key=self.time)[:_FINALISTS]
         finalists = [config for config in finalists if self.time(config) < math.inf]
         if not finalists:

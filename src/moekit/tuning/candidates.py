@@ -20,11 +20,10 @@ class Family(NamedTuple):
 
     def covering(self) -> list[Config]:
         """Few configs that between them have every tile."""
-        pairs = itertools.zip_longest([self.start.up, *self.ups], [self.start.down, *self.downs])
         start = self.start
         return [
             dataclasses.replace(start, up=up or start.up, down=down or start.down)
-            for up, down in pairs
+            for up, down in itertools.zip_longest(self.ups, self.downs)
         ]
 
 
@@ -32,7 +31,7 @@ def families(problem: Problem, card: Card, tokens: int) -> list[Family]:
     found = []
     for kernel, width in _widths(problem, tokens):
         ups, downs = (tiles_of(problem, card, kernel, width, up=up) for up in (True, False))
-        found.append(Family(Config(kernel, width, ups[0], downs[0]), ups[1:], downs[1:]))
+        found.append(Family(Config(kernel, width, ups[0], downs[0]), ups, downs))
     return found
 
 
