@@ -53,6 +53,10 @@ def mean(found: dict[Cell, float], keep: Callable[[Cell], bool] = lambda cell: T
     return f"{geometric_mean(values):.2f}" if values else ""
 
 
+def means_by_tokens(found: dict[Cell, float], counts: list[int]) -> list[str]:
+    return [mean(found, lambda cell, count=count: cell.tokens == count) for count in counts]
+
+
 def markdown(rows: list[list[str]]) -> str:
     head, *body = (f"| {' | '.join(row)} |" for row in rows)
     return "\n".join([head, "|---" * len(rows[0]) + "|", *body])
@@ -63,10 +67,8 @@ def by_workload(found: dict[Cell, float]) -> str:
     rows = [["Tokens", *map(str, counts), "all"]]
     for key in dict.fromkeys(cell[:2] for cell in found):
         own = {cell: value for cell, value in found.items() if cell[:2] == key}
-        cells = [mean(own, lambda cell, count=count: cell.tokens == count) for count in counts]
-        rows.append([" ".join(key), *cells, mean(own)])
-    cells = [mean(found, lambda cell, count=count: cell.tokens == count) for count in counts]
-    return markdown([*rows, ["all", *cells, mean(found)]])
+        rows.append([" ".join(key), *means_by_tokens(own, counts), mean(own)])
+    return markdown([*rows, ["all", *means_by_tokens(found, counts), mean(found)]])
 
 
 def summary(times: Times) -> str:
@@ -98,7 +100,7 @@ def draw(times: Times, path: Path) -> None:
     axes = figure.subplots()
     for index, (label, formats) in enumerate(GROUPS.items()):
         own = {cell: value for cell, value in found.items() if cell.format in formats}
-        heights = [mean(own, lambda cell, count=count: cell.tokens == count) for count in counts]
+        heights = means_by_tokens(own, counts)
         places = [place + 0.28 * (index - 1) for place in range(len(counts))]
         bars = axes.bar(places, [float(height or 0) for height in heights], 0.27, label=label)
         axes.bar_label(bars, heights, fontsize=7)
