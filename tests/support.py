@@ -1,5 +1,7 @@
 """Inputs and comparisons that the tests share."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -103,3 +105,12 @@ def error_against_reference(weights, x, routing, **arguments):
     found = experts(x, routing)
     assert found.dtype == x.dtype
     return relative_error(found, build("reference", weights, **arguments)(x, routing))
+
+
+def peak_bytes(call):
+    """The most that a call adds to the host's memory."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = [one for one in profile.profiler.kineto_results.events() if one.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events))

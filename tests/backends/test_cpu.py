@@ -1,10 +1,7 @@
 """The CPU backend's paths, each forced, since a processor takes only some of them."""
 
-import itertools
-
 import pytest
 import torch
-from torch.profiler import profile
 
 from moekit import MoE, Router
 from moekit.backends import cpu_products
@@ -14,19 +11,12 @@ from tests.support import (
     WEIGHT_FORMATS,
     build,
     error_against_reference,
+    peak_bytes,
     random_routing,
     random_rows,
     random_weights,
     routing_of,
 )
-
-
-def peak_bytes(call):
-    with profile(profile_memory=True) as profiler:
-        call()
-    events = [one for one in profiler.profiler.kineto_results.events() if one.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate(event.nbytes() for event in events))
 
 
 @pytest.mark.parametrize("native", [False, True])

@@ -22,7 +22,7 @@ from tests.parallel.cases import (
     pair,
     tokens,
 )
-from tests.support import WEIGHT_FORMATS, random_weights
+from tests.support import WEIGHT_FORMATS, peak_bytes, random_weights
 
 
 def by_tensor():
@@ -323,14 +323,6 @@ def as_a_module():
 
 def test_layers_free_whole_weights_share_buffers_and_behave_as_modules(worlds):
     worlds[2].run(as_a_module)
-
-
-def peak_bytes(run):
-    with torch.profiler.profile(profile_memory=True) as profile:
-        run()
-    events = profile.profiler.kineto_results.events()
-    changes = sorted((one.start_ns(), one.nbytes()) for one in events if one.name() == "[memory]")
-    return int(torch.tensor([size for _, size in changes]).cumsum(0).max())
 
 
 def bounded(dispatch):
