@@ -2,11 +2,25 @@
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 
 @triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
     return 1.0 / (1.0 + tl.exp2(x * -1.4426950408889634))
+
+
+@triton.jit
+def _quick_sigmoid(x: tl.tensor) -> tl.tensor:
+    """As `sigmoid`, but zero below 2^-126, which spares a division half of its instructions."""
+    if cuda_capability_geq(8, 0):
+        operands = [1.0 + tl.exp2(x * -1.4426950408889634)]
+        y = tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=f,f", operands, tl.float32, is_pure=True, pack=1
+        )
+    else:
+        y = sigmoid(x)
+    return y
 
 
 @triton.jit
@@ -37,9 +51,9 @@ def curve(x: tl.tensor, rule: tl.constexpr) -> tl.tensor:
     elif rule.kind == "gelu":
         y = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
     elif rule.kind == "gelu-tanh":
-        y = x * sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+        y = x * _quick_sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     else:
-        y = x * sigmoid(x)
+        y = x * _quick_sigmoid(x)
     return y
 
 
@@ -57,7 +71,7 @@ def gated(gate: tl.tensor, up: tl.tensor, rule: tl.constexpr) -> tl.tensor:
             y = _at_most(curve(gate, rule), rule.limit) * up
         elif rule.kind == "swiglu-oai":
             gate = _at_most(gate, rule.limit)
-            y = gate * sigmoid(rule.alpha * gate) * (up + rule.beta)
+            y = gate * _quick_sigmoid(rule.alpha * gate) * (up + rule.beta)
         else:
             y = curve(_at_most(gate, rule.limit), rule) * up
     return y
