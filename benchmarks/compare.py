@@ -23,8 +23,9 @@ from typing import Any, NamedTuple
 import torch
 
 import moekit
-from moekit.measuring.figures import measure
-from moekit.measuring.timing import Ceilings, measure_ceilings, time_calls
+from moekit.measuring.accuracy import exact_output
+from moekit.measuring.figures import check
+from moekit.measuring.timing import Ceilings, measure_ceilings, time_calls, work_of
 from moekit.measuring.workloads import (
     REAL_SKEW,
     SHAPES,
@@ -118,6 +119,12 @@ def peak_bytes(call: Callable[[], object]) -> int | None:
     return torch.cuda.max_memory_allocated() - before
 
 
+@functools.lru_cache(1)
+def exact_outputs(workload: Workload) -> dict[Cell, torch.Tensor]:
+    """Filled by the first of moekit's contenders. The others have the same weights and batches."""
+    return {}
+
+
 def rows_of(job: Job, ceilings: Ceilings | None) -> Iterator[dict[str, Any]]:
     """Without `ceilings`, each cell only runs once, which compiles it."""
     if ours := job.contender.startswith("moekit"):
@@ -126,6 +133,7 @@ def rows_of(job: Job, ceilings: Ceilings | None) -> Iterator[dict[str, Any]]:
         workload, backend = job.workload, job.contender.partition("-")[2]
         layer = peer().Layer(workload.shape, job.format, backend, DEVICE)
     call = (lambda x, logits: layer(x, logits=logits)) if ours else layer
+    unchecked = []
     for cell in job.cells:
         tokens = cell.tokens * (4 if job.contender == "moekit-holes" else 1)
         batches = random_batches(workload, tokens, DEVICE, cell.skew)
@@ -133,13 +141,21 @@ def rows_of(job: Job, ceilings: Ceilings | None) -> Iterator[dict[str, Any]]:
         row = {**job._asdict(), **cell._asdict()}
         if cell == Cell("standard", max(TOKENS)):
             row["peak_bytes"] = peak
-        if ceilings is not None and ours:
-            found = measure(workload, layer, tokens, ceilings, cell.skew)
-            row |= {"us": f"{found.microseconds:.1f}", "error": f"{found.error:.4f}"}
-            row |= {"floor_us": f"{found.floor_microseconds:.1f}", "kernel": found.kernel}
-        elif ceilings is not None:
-            row["us"] = f"{time_calls(call, batches, DEVICE, graph=layer.capturable):.1f}"
-        yield row
+        if ceilings is None:
+            continue
+        row["us"] = f"{time_calls(call, batches, DEVICE, graph=ours or layer.capturable):.1f}"
+        if ours:
+            unchecked.append((cell, row, batches[0]))
+        else:
+            yield row
+    # Between two cells, the reference's work would heat the card for one side only.
+    for cell, row, batch in unchecked:
+        exact = exact_outputs(workload)
+        if cell not in exact:
+            exact[cell] = exact_output(layer, batch)
+        error, kernel = check(layer, batch, exact[cell])
+        floor = work_of(layer, len(batch[0]), workload.dtype).floor(ceilings)
+        yield row | {"floor_us": f"{floor:.1f}", "error": f"{error:.4f}", "kernel": kernel}
 
 
 def run(job: Job, ceilings: Ceilings | None = None) -> list[dict[str, Any]]:

@@ -2,13 +2,15 @@
 
 from typing import NamedTuple
 
+import torch
+
 from moekit.backends.triton.backend import TritonBackend
 from moekit.backends.triton.support import rounding
 from moekit.errors import MoEError
 from moekit.layer import MoE
 from moekit.measuring.accuracy import error_bound, exact_output, relative_error
 from moekit.measuring.timing import Ceilings, time_calls, work_of
-from moekit.measuring.workloads import Workload, random_batches
+from moekit.measuring.workloads import Batch, Workload, random_batches
 
 
 class Figures(NamedTuple):
@@ -22,27 +24,31 @@ class Figures(NamedTuple):
     kernel: str
 
 
-def measure(
-    workload: Workload, layer: MoE, tokens: int, ceilings: Ceilings, skew: float = 0.0
-) -> Figures:
+def measure(workload: Workload, layer: MoE, tokens: int, ceilings: Ceilings) -> Figures:
     """From logits to output. A wrong output has no time, and is refused."""
-    backend = layer.experts._backend()
-    experts = backend.description
-    batches = random_batches(workload, tokens, experts.device, skew)
+    device = layer.experts._backend().description.device
+    batches = random_batches(workload, tokens, device)
     # First, as the reference's work would leave the card hot.
-    time = time_calls(lambda x, logits: layer(x, logits=logits), batches, experts.device)
-    x, logits = batches[0]
-    error = relative_error(layer(x, logits=logits), exact_output(layer, batches[0]))
-    kernel, rounded = backend.name, experts.named_input_format
-    if isinstance(backend, TritonBackend):
-        config = backend.config(backend.schedule(workload.shape.top_k, x.dtype), tokens)
-        kernel, (rounded, _) = str(config), rounding(experts, backend.card, config, x.dtype)
-    if error > error_bound(rounded):
-        raise MoEError(
-            f"at {tokens} tokens the error of {kernel} is {error:.3g}; "
-            f"expected at most {error_bound(rounded)}"
-        )
-    work = work_of(layer, tokens, x.dtype)
+    time = time_calls(lambda x, logits: layer(x, logits=logits), batches, device)
+    error, kernel = check(layer, batches[0], exact_output(layer, batches[0]))
+    work = work_of(layer, tokens, workload.dtype)
     floor = work.floor(ceilings)
     rates = (work.operations / time / 1e6, work.bytes_moved / time / 1e3)
     return Figures(tokens, time, *rates, floor, time / floor, error, kernel)
+
+
+def check(layer: MoE, batch: Batch, exact: torch.Tensor) -> tuple[float, str]:
+    """The output's error and the kernel that gave it. One past its bound is refused."""
+    backend, (x, logits) = layer.experts._backend(), batch
+    error = relative_error(layer(x, logits=logits), exact)
+    kernel, rounded = backend.name, backend.description.named_input_format
+    if isinstance(backend, TritonBackend):
+        config = backend.config(backend.schedule(layer.router.top_k, x.dtype), len(x))
+        kernel = str(config)
+        rounded, _ = rounding(backend.description, backend.card, config, x.dtype)
+    if error > error_bound(rounded):
+        raise MoEError(
+            f"at {len(x)} tokens the error of {kernel} is {error:.3g}; "
+            f"expected at most {error_bound(rounded)}"
+        )
+    return error, kernel
