@@ -53,6 +53,11 @@ def count_spills(code):
     return sum(text.startswith(("STL", "LDL")) for _, text in code)
 
 
+def count_odd_descriptors(code):
+    """A descriptor takes a pair of registers, so these are illegal instructions."""
+    return sum(bool(re.search(r"\bdesc\[UR\d*[13579]\]", text)) for _, text in code)
+
+
 def count_operand_hazards(code):
     """Writes, in loops, to the left operand's registers of a WGMMA that may still be pending."""
     hazards = 0

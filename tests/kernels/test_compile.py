@@ -1,5 +1,7 @@
 """Every kernel builds for the cards that it claims, with no GPU at hand."""
 
+import re
+
 import pytest
 import torch
 import triton
@@ -25,17 +27,18 @@ PORTABLE = {
     "int8": {"format": "int8", "input_format": "int8-token", "activation": "gelu-tanh"},
     "int4": {"format": ZEROS, "tokens": 300, "activation": Activation("silu", limit=3.0)},
 }
-TOKEN = config("token", 1, (2, 2, 1, 4, 4), (8, 1, 1, 4, 2, 2))
+TOKEN = config("token", 1, (2, 2, 1, 4, 4), (8, 1, 2, 4, 2, 2))
+STAGED = config("token", 1, (8, 2, 2, 4, 2), (4, 2, 1, 4))
 NARROW = config("packed", 8, (64, 128, 3, 4, 1, 2), (128, 128, 2, 4, 4))
 BROAD = config("packed", 128, (128, 64, 4, 4, 1, 4), (128, 64, 5, 8, 4))
-WIDE = config("wide", 128, (256, 128, 4, 4), (256, 128, 3, 4, 1, 2))
+WIDE = config("wide", 128, (256, 128, 4, 4, 1, 1, 0, 2), (256, 128, 3, 4, 1, 2))
 STATIC = {"input_format": "fp8-tensor", "input_scale": 0.1, "down_input_scale": 0.1}
 UNGATED = {"gated": False, "activation": "relu2", "weight_on_input": True}
 HOPPER = {
     "token fp16": (TOKEN, {"dtype": torch.float16, "bias": True, "tokens": 1}),
-    "token fp8": (TOKEN, {"format": "fp8-block", "tokens": 1, "router": GROUPED}),
+    "token fp8": (STAGED, {"format": "fp8-block", "tokens": 1, "router": GROUPED}),
     "token mxfp4": (TOKEN, {"format": "mxfp4", **UNGATED}),
-    "token nvfp4": (TOKEN, {"format": "nvfp4"}),
+    "token nvfp4": (STAGED, {"format": "nvfp4"}),
     "token int4": (TOKEN, {"format": ZEROS}),
     "packed mxfp8": (NARROW, {"format": "mxfp8", "bias": True}),
     "packed fp8": (NARROW, {"format": "fp8-channel", **UNGATED}),
@@ -75,19 +78,41 @@ def kernels_of(architecture, chosen, *, tokens=9, router=None, **arguments):
     return kernels
 
 
+def assert_sound(kernels):
+    """Both faults are ones that ptxas has made."""
+    for kernel in kernels:
+        code = offline.disassemble(kernel)
+        assert not offline.count_operand_hazards(code), kernel.name
+        assert not offline.count_odd_descriptors(code), kernel.name
+
+
 @pytest.mark.parametrize("architecture", offline.SHARED_BYTES)
 @pytest.mark.parametrize("case", PORTABLE)
 def test_portable_kernels_compile(case, architecture):
     kernels = kernels_of(architecture, None, **PORTABLE[case])
     if architecture == 90:
-        assert not any(offline.count_operand_hazards(offline.disassemble(one)) for one in kernels)
+        assert_sound(kernels)
 
 
 @pytest.mark.parametrize("case", HOPPER)
-def test_hopper_kernels_compile_with_no_operand_hazard(case):
+def test_hopper_kernels_compile_to_sound_machine_code(case):
     chosen, arguments = HOPPER[case]
-    for kernel in kernels_of(90, chosen, **arguments):
-        assert not offline.count_operand_hazards(offline.disassemble(kernel)), kernel.name
+    assert_sound(kernels_of(90, chosen, **arguments))
+
+
+@pytest.mark.parametrize(
+    ("case", "copies"),
+    [
+        ("packed block", {"first": "cp.async.cg"}),
+        ("wide block", {"first": "cp.async.bulk.tensor", "last": "cp.async.cg"}),
+        ("packed nvfp4", {}),
+    ],
+)
+def test_marked_copies_get_their_hints(case, copies):
+    chosen, arguments = HOPPER[case]
+    up = next(one for one in kernels_of(90, chosen, **arguments) if "gemm" in one.name)
+    hinted = r"evict_(first|last).*?(cp\.async\.(?:cg|bulk\.tensor))\S*L2::cache_hint"
+    assert dict(re.findall(hinted, up.asm["ptx"])) == copies
 
 
 def test_a_hosts_compile_hook_does_not_fail_the_launch(monkeypatch):
@@ -104,3 +129,8 @@ def test_the_hazard_count_sees_a_write_to_a_pending_operand():
     assert offline.count_operand_hazards(list(enumerate(loop)))
     loop.insert(1, "WARPGROUP.DEPBAR.LE gsb0, 0x0")
     assert not offline.count_operand_hazards(list(enumerate(loop)))
+
+
+def test_a_descriptor_in_an_odd_register_is_seen():
+    copies = [f"LDGSTS.E.BYPASS.128 [R3+UR0], desc[UR{index}][R4.64]" for index in (1, 14)]
+    assert offline.count_odd_descriptors(list(enumerate(copies))) == 1

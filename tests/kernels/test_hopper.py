@@ -25,7 +25,7 @@ LAYERS = {
     "ungated": ({"gated": False}, {"activation": "relu2", "weight_on_input": True}),
 }
 HIDDEN, INTERMEDIATE = 704, 320
-WIDE = config("wide", 128, (256, 128, 4, 4), (256, 128, 3, 4, 1, 2))
+WIDE = config("wide", 128, (256, 128, 4, 4, 1, 1, 0, 2), (256, 128, 3, 4, 1, 2))
 
 
 def error_on(layer, format, tokens, chosen, dtype=torch.bfloat16, rows=None, **arguments):
@@ -48,9 +48,10 @@ def error_on(layer, format, tokens, chosen, dtype=torch.bfloat16, rows=None, **a
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("format", [None, *PACKED], ids=str)
 def test_token_kernel(format, layer):
-    assert (
-        error_on(layer, format, 3, config("token", 1, (4, 2, 1, 4, 2), (8, 1, 1, 4, 1, 2))) < 1e-2
-    )
+    # Each format meets both numbers of stages, in either projection.
+    up, down = (1, 2) if layer == "gated" else (2, 1)
+    chosen = config("token", 1, (4, 2, up, 4, 2), (8, 1, down, 4, 1, 2))
+    assert error_on(layer, format, 3, chosen) < 1e-2
 
 
 @pytest.mark.parametrize(
@@ -104,6 +105,35 @@ def test_packed_kernel(format, layer, tokens, chosen):
 )
 def test_packed_kernel_at_the_ends_of_its_range(chosen):
     assert error_on("gated", "nvfp4", 700, chosen) < 1e-2
+
+
+def test_what_lies_between_rows_of_scales_is_not_read():
+    weights = random_weights(5, HIDDEN, INTERMEDIATE, format="mxfp4", device="cuda")
+    for name, weight in weights.items():
+        scale = weight.scale.view(torch.uint8)
+        nans = scale.new_full((*scale.shape[:2], scale.shape[2] + 4), 255)
+        inside = nans[..., 2:-2].copy_(scale).view(weight.scale.dtype)
+        weights[name] = moekit.QuantizedWeight("mxfp4", weight.data, inside)
+    x, routes = tokens_of(19, HIDDEN, "cuda"), random_routing(19, 5, 3, device="cuda")
+    assert error_of(weights, x, routes, config("packed", 8, (64, 256, 3, 4))) < 1e-2
+
+
+@pytest.mark.parametrize("tokens", [8, 300])
+def test_overlapping_launches_give_the_bits_of_calls_made_one_at_a_time(tokens):
+    """A graph leaves no gap between launches, so a row that was read early would be another's."""
+    experts = build("triton", random_weights(64, 2048, 512, format="nvfp4", device="cuda"))
+    chosen, router = config("packed", 8, (64, 256, 3, 4)), Router(64, 6)
+    calls = [
+        (tokens_of(tokens, 2048, "cuda"), router._scores(torch.randn(tokens, 64).cuda(), None))
+        for _ in range(8)
+    ]
+    alone = [run_with(chosen, experts, *call).cpu() for call in calls]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = [run_with(chosen, experts, *call) for call in calls]
+    for _ in range(50):
+        graph.replay()
+        assert torch.equal(torch.stack(outputs).cpu(), torch.stack(alone))
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import pytest
 import torch
 import triton.language as tl
 
+from moekit.kernels.cargo import Cargo
 from moekit.kernels.plan import Routes, Sizes, make_plan
 from moekit.kernels.router import Logits
 
@@ -49,6 +50,6 @@ def test_shuffled_columns_follow_the_documented_bits(device):
         None,
         tl.constexpr(Sizes(1, 1, 1)),
     )
-    make_plan(Logits(), routes, 8, shuffle=(x, shuffled))
+    make_plan(Logits(), routes, 8, cargo=Cargo(x=x, shuffled=shuffled, width=tl.constexpr(192)))
     # From the column's (c, h, e, j) to the place's (h, j, c, e).
     assert torch.equal(shuffled, x.view(-1, 4, 2, 2, 4).permute(0, 2, 4, 1, 3).reshape(x.shape))

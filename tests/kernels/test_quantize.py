@@ -37,6 +37,7 @@ def test_codes_and_scales_are_the_references(format, width, dtype, device):
 
 
 @pytest.mark.parametrize("name", ["fp8-tensor", "nvfp4"])
-def test_static_scales_round_and_saturate_like_the_reference(name, device):
+@pytest.mark.parametrize("scale", [1, 3, 1.9999999])
+def test_static_scales_round_and_saturate_like_the_reference(name, scale, device):
     every = torch.arange(-(2**15), 2**15, device=device).short().view(torch.bfloat16)
-    assert_same(every.view(-1, 128), Format(name), torch.ones((), device=device))
+    assert_same(every.view(-1, 128), Format(name), torch.full((), float(scale), device=device))

@@ -149,11 +149,19 @@ def global_scale(matrix: Matrix, expert: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def load_bias(matrix: Matrix, expert: tl.tensor, row: tl.tensor, live: tl.tensor) -> tl.tensor:
+    bias = 0.0
+    if matrix.bias is not None:
+        strides: tl.constexpr = matrix.layout.bias_strides
+        source = matrix.bias + expert.to(tl.int64) * strides[0] + row * strides[1]
+        bias = tl.load(source, live & (row < matrix.layout.rows), 0.0)
+    return bias
+
+
+@triton.jit
 def add_bias(
     values: tl.tensor, matrix: Matrix, expert: tl.tensor, row: tl.tensor, live: tl.tensor
 ) -> tl.tensor:
     if matrix.bias is not None:
-        strides: tl.constexpr = matrix.layout.bias_strides
-        bias = matrix.bias + expert.to(tl.int64) * strides[0] + row * strides[1]
-        values += tl.load(bias, live & (row < matrix.layout.rows), 0.0).to(tl.float32)
+        values += load_bias(matrix, expert, row, live).to(tl.float32)
     return values

@@ -3,6 +3,7 @@
 Every program waits for the previous kernel and only then lets the next one start; the other order
 was up to 30% slower at small sizes. So before its wait a program may read what was written two or
 more kernels ago, past L1 (".cg"), which could be stale. It writes nothing until it has waited.
+The two exceptions give their own reasons: `plan`'s cargo and `hopper.handover`.
 """
 
 import functools
@@ -16,16 +17,20 @@ from moekit.kernels import hooks  # noqa: F401 (here, as every kernel imports th
 
 
 @triton.jit
-def await_previous() -> None:
+def _control(instructions: tl.constexpr) -> None:
     if cuda_capability_geq(9, 0):
-        tl.inline_asm_elementwise(
-            "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0",
-            "=r",
-            [],
-            tl.int32,
-            is_pure=False,
-            pack=1,
-        )
+        tl.inline_asm_elementwise(instructions, "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def await_previous() -> None:
+    _control("griddepcontrol.wait; griddepcontrol.launch_dependents; // $0")
+
+
+@triton.jit
+def start_next() -> None:
+    """Without waiting. The next kernel may then rely only on what this one could at its start."""
+    _control("griddepcontrol.launch_dependents; // $0")
 
 
 @functools.cache

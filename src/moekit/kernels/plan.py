@@ -12,16 +12,15 @@ import torch
 import triton
 import triton.language as tl
 
-from moekit.kernels.overlap import await_previous, overlaps
+from moekit.kernels.cargo import NO_CARGO, Cargo, carry
+from moekit.kernels.overlap import await_previous, overlaps, start_next
 from moekit.kernels.router import Logits, route_tokens
-from moekit.kernels.shuffle import shuffle_block
 
 # An expert's tiles run in bands of this many, whose rows stay in L2 while the weights pass once.
 _BAND = tl.constexpr(16)
 _MOST_PLANNERS = 128
 # Atomics on one cache line wait for each other, so every expert's cursor has its own.
 _CURSOR_STRIDE = tl.constexpr(32)
-_SHUFFLED = tl.constexpr(8192)  # values a program
 
 
 @dataclass(frozen=True)
@@ -49,6 +48,7 @@ class Plan(NamedTuple):
     row_of_pair: Any  # -1 for a hole
     tiles: Any  # [most tiles, 4]: the expert, and its band's first tile, first row and rows
     counters: Any  # the number of tiles, then a zero for each GEMM that claims work from a counter
+    finished: Any  # a zero at each tile's first row, for `hopper.handover`
 
 
 @triton.jit
@@ -93,10 +93,17 @@ def _histogram(routes: Routes, start: tl.tensor, stop: tl.tensor, block: tl.cons
     return counts
 
 
-@triton.jit(do_not_specialize=["pairs", "share"])
+@triton.jit(do_not_specialize=["pairs", "share", "settled"])
 def _count(
-    routes: Routes, counts: tl.tensor, pairs: tl.tensor, share: tl.tensor, block: tl.constexpr
+    routes: Routes,
+    counts: tl.tensor,
+    pairs: tl.tensor,
+    share: tl.tensor,
+    settled: tl.tensor,
+    block: tl.constexpr,
 ) -> None:
+    if settled != 0:
+        start_next()
     await_previous()
     start = tl.program_id(0) * share
     found = _histogram(routes, start, tl.minimum(start + share, pairs), block)
@@ -104,7 +111,7 @@ def _count(
 
 
 @triton.jit(
-    do_not_specialize=["pairs", "share", "tokens", "first_row", "most_tiles", "values"],
+    do_not_specialize=["pairs", "share", "tokens", "first_row", "most_tiles", "settled"],
 )
 def _place(
     logits: Logits,
@@ -112,9 +119,8 @@ def _place(
     counts: tl.tensor | None,
     cursors: tl.tensor,
     plan: Plan,
-    x: tl.tensor | None,
-    shuffled: tl.tensor | None,
-    values: tl.tensor,
+    cargo: Cargo,
+    settled: tl.tensor,
     pairs: tl.tensor,
     share: tl.tensor,
     tokens: tl.tensor,
@@ -126,12 +132,13 @@ def _place(
     """Each planner places its share of the pairs, and redoes the prefix sums to save a launch."""
     bins: tl.constexpr = routes.sizes.bins
     planner, planners = tl.program_id(0), tl.cdiv(pairs, share)
+    if planner >= planners:
+        if settled == 0:
+            await_previous()
+        start_next()
+        carry(cargo, planner - planners, pairs // routes.sizes.top_k)
+        return
     await_previous()
-    if x is not None:
-        # Planning keeps few processors busy, so this work rides along.
-        if planner >= planners:
-            shuffle_block(x, shuffled, planner - planners, values, _SHUFFLED)
-            return
     if logits.raw is not None:
         route_tokens(logits, routes.ids, routes.weights, 0, pairs // routes.sizes.top_k, routed)
         tl.debug_barrier()
@@ -179,6 +186,7 @@ def _place(
         opens = live & (rank == tile * tokens)
         band = tile // _BAND * _BAND
         entry = plan.tiles + (tile_start + tile) * 4
+        tl.store(plan.finished + row_start + rank, 0, opens)
         tl.store(entry, expert, opens)
         tl.store(entry + 1, tile_start + band, opens)
         tl.store(entry + 2, row_start + band * tokens, opens)
@@ -202,12 +210,14 @@ def make_plan(
     tokens: int,
     *,
     first_row: int = 0,
-    shuffle: tuple[torch.Tensor, torch.Tensor] | None = None,
+    cargo: Cargo = NO_CARGO,
+    settled: bool = False,
 ) -> Plan:
     """Tiles of up to `tokens` rows, from `first_row` on.
 
-    With `logits`, where `variant` allows it, the same launch fills `routes` first. It can also
-    shuffle rows, from the first tensor of `shuffle` into the second.
+    With `logits`, where `variant` allows it, the same launch fills `routes` first.
+    `settled` says that the last launch was the router's, which waited for all before it and does
+    not touch the cargo. That can then start at once.
     """
     sizes, pairs = routes.sizes.value, routes.ids.numel()
     block, alone, routed = variant(*routes.ids.shape)
@@ -218,18 +228,21 @@ def make_plan(
     most_tiles = used + (pairs - used) // tokens
 
     # One allocation, in pieces that all start on 16 bytes.
-    counted = planners * sizes.bins
-    lengths = [first_row + pairs, pairs, 4 * most_tiles, 4, counted * _CURSOR_STRIDE.value, counted]
+    counted, rows = planners * sizes.bins, first_row + pairs
+    lengths = [rows, pairs, 4 * most_tiles, 4, rows, counted * _CURSOR_STRIDE.value, counted]
     lengths = [length + -length % 4 for length in lengths]
     *pieces, cursors, counts = routes.ids.new_empty(sum(lengths), dtype=torch.int32).split(lengths)
     plan, overlap = Plan(*pieces), overlaps(cursors.device)
+    # Each warp adds a whole histogram to shared memory, which many experts make slow.
+    warps = 4 if block == 128 or (sizes.bins > 256 and block == 512) else 8
     if not alone:
-        _count[(planners,)](routes, counts, pairs, share, block, num_warps=16, launch_pdl=overlap)
-    values = shuffle[0].numel() if shuffle else 0
-    _place[(planners + triton.cdiv(values, _SHUFFLED.value),)](
-        *(logits, routes, None if alone else counts, cursors, plan, *(shuffle or (None, None))),
-        *(values, pairs, share, tokens, first_row, most_tiles, block, routed),
-        num_warps=routed or block // 32,
+        _count[(planners,)](
+            routes, counts, pairs, share, int(settled), block, num_warps=4, launch_pdl=overlap
+        )
+    _place[(planners + cargo.programs(),)](
+        *(logits, routes, None if alone else counts, cursors, plan, cargo, int(settled)),
+        *(pairs, share, tokens, first_row, most_tiles, block, routed),
+        num_warps=routed or warps,
         launch_pdl=overlap,
     )
     return plan

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from moekit.kernels.activation import curve, gated
 from moekit.kernels.decoders import add_bias, global_scale, load_tile, scale_after
+from moekit.kernels.eviction import evict, is_read_once
 from moekit.kernels.operands import Matrix
 from moekit.kernels.overlap import await_previous, overlaps
 from moekit.kernels.plan import Plan, locate
@@ -28,6 +29,7 @@ class Product:
     precision: str
     span: int  # columns at a time, which share their `scale_after`
     whole: bool  # whether the columns fill their last stage
+    read_once: bool
 
 
 @triton.jit
@@ -95,6 +97,7 @@ def _portable_gemm(
     plain: tl.constexpr = (
         projection.weights.layout.element == "float" and source.layout.element == "float"
     )
+    evict("first", product.read_once)
     if projection.activation is not None:
         await_previous()
     expert, column, first, count = locate(
@@ -142,7 +145,9 @@ def _portable_gemm(
         _finish(up, gate, projection, expert, channels, factor, out, live[None, :])
 
 
-def _product(source: Matrix, weights: Matrix, dtype: torch.dtype, depth: int) -> Product:
+def _product(
+    source: Matrix, weights: Matrix, dtype: torch.dtype, depth: int, tokens: int
+) -> Product:
     layouts = (source.layout.value, weights.layout.value)
     after = [layout for layout in layouts if layout.scaled_after]
     span = min(layout.group_columns or depth for layout in after) if after else depth
@@ -152,7 +157,8 @@ def _product(source: Matrix, weights: Matrix, dtype: torch.dtype, depth: int) ->
     elif dtype == torch.float16 and any(layout.scale_type == "ue8m0" for layout in layouts):
         # TF32 has the range of these scales and the precision of fp16.
         operand, precision = tl.float32, "tf32"
-    return Product(operand, precision, min(span, depth), layouts[1].columns % depth == 0)
+    whole = layouts[1].columns % depth == 0
+    return Product(operand, precision, min(span, depth), whole, is_read_once(weights, tokens))
 
 
 def portable_gemm(
@@ -166,7 +172,7 @@ def portable_gemm(
 ) -> None:
     """`dtype` is the layer's. A gated tile takes `tile.rows` of the gate and of up."""
     columns = triton.cdiv(out.shape[1], tile.rows * tile.blocks)
-    product = _product(source, projection.weights, dtype, tile.depth)
+    product = _product(source, projection.weights, dtype, tile.depth, tokens)
     _portable_gemm[(len(plan.tiles) // 4 * columns,)](
         *(source, projection, plan, out, tokens, tile, product),
         num_warps=tile.warps,

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, Future, wait
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,6 +25,7 @@ from moekit.tuning.candidates import families
 from moekit.tuning.records import Config
 
 _FINALISTS = 4
+_BREADTH = 3
 _TRIAL_MICROSECONDS = 6000
 # A family that starts this far behind the best has never caught up.
 _HOPELESS = 1.5
@@ -129,12 +130,18 @@ class Trials:
 
     def _descend(self, config: Config, ups: list[Tile], downs: list[Tile]) -> None:
         """One GEMM at a time. They overlap, so the best down tile can change the best up tile."""
-        config = min((dataclasses.replace(config, up=up) for up in ups), key=self.time)
-        first = config.down
-        config = min((dataclasses.replace(config, down=down) for down in downs), key=self.time)
-        if config.down != first:
-            for up in ups:
-                self.time(dataclasses.replace(config, up=up))
+        # At one token, which programs share a processor matters more than either tile.
+        breadth = _BREADTH if self.tokens == 1 else 1
+
+        def best(starts: list[Config], side: str, tiles: list[Tile]) -> list[Config]:
+            changes: list[dict[str, Any]] = [{side: tile} for tile in tiles]
+            tried = (dataclasses.replace(start, **change) for start in starts for change in changes)
+            leaders: dict[Tile, Config] = {}
+            for one in sorted(tried, key=self.time):
+                leaders.setdefault(getattr(one, side), one)
+            return list(leaders.values())[:breadth]
+
+        best(best(best([config], "up", ups), "down", downs), "up", ups)
 
     def time(self, config: Config) -> float:
         """Microseconds: infinite if it does not build, or is wrong."""

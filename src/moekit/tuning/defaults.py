@@ -23,7 +23,7 @@ def default_config(problem: Problem, card: Card, tokens: int) -> Config:
             dataclasses.replace(tile, reach=2) if tile.stages == 4 else tile
             for tile in (config.up, config.down)
         )
-        return Config("wide", 128, up, down)
+        return Config("wide", 128, dataclasses.replace(up, hints=1), down)
     if "packed" in problem.kernels:
         broad = load > 384 and problem.intermediate > 512 and not problem.block_scales
         return first_config(problem, card, "packed", 256 if broad else tile_width(load))

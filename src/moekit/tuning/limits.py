@@ -7,6 +7,7 @@ from moekit.kernels.tile import Tile
 from moekit.tuning.records import Card, Config, Problem
 
 _TOKENS, _BLOCKS = (8, 16, 32, 64, 128, 256), (1, 2, 4, 8, 16)
+_MOST_STAGED = 16384
 _REGISTERS = (0, 64, 80, 96, 128)
 # What each kernel allows of a config's tokens and of its tiles' fields. Others have one value.
 _CHOICES: dict[str, dict[str, tuple[int, ...]]] = {
@@ -21,6 +22,7 @@ _CHOICES: dict[str, dict[str, tuple[int, ...]]] = {
     "token": {
         "rows": (2, 4, 8, 16),
         "depth": (1, 2, 4),
+        "stages": (1, 2),
         "warps": _BLOCKS,
         "blocks": _BLOCKS,
         "reach": (1, 2, 4),
@@ -43,6 +45,7 @@ _CHOICES: dict[str, dict[str, tuple[int, ...]]] = {
         "stages": (3, 4),
         "warps": (4,),
         "reach": (1, 2),
+        "hints": (0, 1, 2),
     },
 }
 
@@ -63,10 +66,12 @@ def tile_fault(
     problem: Problem, card: Card, kernel: str, tokens: int, tile: Tile, *, up: bool
 ) -> str | None:
     for name, value in {"tokens": tokens, **vars(tile)}.items():
-        allowed = _CHOICES[kernel].get(name, (0,) if name == "registers" else (1,))
+        allowed = _CHOICES[kernel].get(name, (0,) if name in ("registers", "hints") else (1,))
         if type(value) is not int or value not in allowed:
             return f"the {kernel} kernel's {name} is {value!r}; expected one of {allowed}"
     if kernel == "token":
+        if up and tile.stages > 1 and problem.hidden > _MOST_STAGED:
+            return f"{tile} stages its token, which can have up to {_MOST_STAGED} columns"
         return f"{tile} has more blocks than warps" if tile.blocks > tile.warps else None
     sums = tile.rows * tokens
     if kernel == "packed":
@@ -97,7 +102,7 @@ def shared_bytes(problem: Problem, kernel: str, tokens: int, tile: Tile, *, up: 
     weights = tile.depth * tile.rows * problem.weight_bits // 8
     if kernel == "packed":
         plan = pipeline_of(tile, tokens, columns, gated=gated, stepwise=problem.block_scales)
-        groups = tile.depth * tile.rows // 8  # a word of scales and one of zero points a block
+        groups = tile.depth * tile.rows // 8  # two words a block, of scales and zero points
         return plan.stages * x + plan.slots * tile.reach * (weights + groups)
     steps = -(-columns // tile.depth) * tile.blocks
     return min(tile.stages, steps) * (x + weights * (2 if gated else 1))

@@ -8,6 +8,8 @@ from moekit.kernels.tile import Tile
 from moekit.tuning.limits import shared_bytes, tile_fault
 from moekit.tuning.records import Card, Problem
 
+_BOTH_WAYS = 6  # of the token kernel's tiles, which are tried with one stage and with two
+
 
 def tiles_of(problem: Problem, card: Card, kernel: str, tokens: int, *, up: bool) -> list[Tile]:
     """Only those that `limits` allows."""
@@ -20,6 +22,17 @@ def power_above(value: float) -> int:
 
 
 def _token(problem: Problem, card: Card, tokens: int, up: bool) -> Iterator[Tile]:
+    tiles = list(dict.fromkeys(_token_shapes(problem, card, up)))
+    # Only packed weights meet more of a token than L1 can supply. A deep tile has no registers to
+    # spare for the next step's rows.
+    twice = [problem.weight_bits < 16 if up else tile.depth == 1 for tile in tiles]
+    for tile, second in zip(tiles, twice, strict=True):
+        yield dataclasses.replace(tile, stages=1 + second)
+    for tile, second in zip(tiles[:_BOTH_WAYS], twice, strict=False):
+        yield dataclasses.replace(tile, stages=2 - second)
+
+
+def _token_shapes(problem: Problem, card: Card, up: bool) -> Iterator[Tile]:
     def tile(rows: int, depth: int, more: int = 1, warps: int = 4, reach: int = 1) -> Tile:
         outputs = problem.top_k * problem.intermediate if up else problem.hidden
         blocks = outputs * (2 if up and problem.gated else 1) / (rows * reach)
@@ -38,6 +51,9 @@ def _token(problem: Problem, card: Card, tokens: int, up: bool) -> Iterator[Tile
     yield from (tile(rows, depth), tile(rows, depth, 2), tile(rows, depth, warps=8))
     yield from (tile(2 * rows, depth), tile(2 * rows, 3 - depth), tile(rows, 2 * depth))
     yield Tile(16, 1 if up else 2, 1, 4 if up else 8)
+    yield from (
+        (Tile(8, 2, 1, 4, 4), Tile(2, 1, 1, 4, 2)) if up else (Tile(8, 2, 1, 4), Tile(4, 1, 1, 4))
+    )
     yield from (tile(rows, 1), tile(rows, 1, 2), tile(2 * rows, depth, 2))
     yield from (tile(rows, 1, reach=2), tile(rows, 1, 2, reach=2), tile(2 * rows, 1, reach=2))
     yield tile(max(2, rows // 2), 1, 2, reach=2) if nibbles else tile(rows, 1, reach=4)
@@ -51,6 +67,9 @@ def _wide(problem: Problem, card: Card, tokens: int, up: bool) -> Iterator[Tile]
     shallow = problem.columns(up) <= 256
     yield Tile(256, 128, 3 if shallow else 4, 4)
     yield Tile(256, 128, 4, 4, reach=1 if shallow else 2)
+    yield Tile(256, 128, 4, 4, reach=1 if shallow else 2, hints=1)
+    if up:
+        yield from (Tile(256, 128, 4, 4, hints=1), Tile(256, 128, 4, 4, reach=2, hints=2))
 
 
 def _packed(problem: Problem, card: Card, tokens: int, up: bool) -> Iterator[Tile]:

@@ -12,18 +12,19 @@ from moekit.formats.format import Format
 from moekit.formats.tensors import QuantizedRows, has_tensor_scale
 from moekit.formats.weights import Weight
 from moekit.kernels import router
+from moekit.kernels.cargo import NO_CARGO, Cargo, fits
 from moekit.kernels.combine import combine
 from moekit.kernels.operands import Matrix, as_matrix, dense
 from moekit.kernels.plan import Plan, Routes, Sizes, make_plan, variant
 from moekit.kernels.portable import portable_gemm
 from moekit.kernels.projection import Projection
-from moekit.kernels.quantize import quantize_rows
+from moekit.kernels.quantize import quantize_rows, rounded_rows, rounding_of
 from moekit.kernels.tile import Tile
 from moekit.routing import Routing, Scores
 from moekit.tuning.records import Card, Config
 
 try:
-    from moekit.kernels.hopper import packed, token, wide
+    from moekit.kernels.hopper import handover, packed, token, wide
 except Exception as error:  # Gluon is experimental, and a new release can break it in any way
     UNBUILDABLE |= dict.fromkeys(("token", "packed", "wide"), repr(error))
 
@@ -48,25 +49,36 @@ class Launches:
     ) -> torch.Tensor:
         """`[tokens, hidden]`, or if not `summed`, `[pairs, hidden]`."""
         layer, x = self.layer, _dense(x)
-        logits, routes = self._routes(choice, config)
         if config.kernel == "token":
             assert isinstance(x, torch.Tensor)
-            return self._token_layer.run(x, logits, routes, config.up, config.down)
+            return self._token_layer.run(x, *self._routes(choice, config), config.up, config.down)
 
-        shuffle = None
-        if config.kernel == "packed":
-            assert isinstance(x, torch.Tensor)
-            shuffle = (x, x := torch.empty_like(x))
-        first_row = wide.FIRST_ROW if config.kernel == "wide" else 0
-        plan = make_plan(logits, routes, config.tokens, first_row=first_row, shuffle=shuffle)
-        rows = first_row + routes.ids.numel()
         token_format, hidden_format = rounding(layer, self.card, config, x.dtype)
-        if token_format is not None and isinstance(x, torch.Tensor):
+        # First, as the cargo moves while the router runs, and must not be given its memory.
+        cargo = self._cargo(x, config, token_format)
+        logits, routes = self._routes(choice, config)
+        settled = isinstance(choice, Scores) and logits.raw is None
+        first_row = wide.FIRST_ROW if config.kernel == "wide" else 0
+        plan = make_plan(
+            logits, routes, config.tokens, first_row=first_row, cargo=cargo, settled=settled
+        )
+        rows = first_row + routes.ids.numel()
+        if cargo.shuffled is not None:
+            x = cargo.shuffled
+        elif cargo.rounding.x is not None:
+            x = rounded_rows(cargo.rounding, x.dtype)
+        elif token_format is not None and isinstance(x, torch.Tensor):
             x = self._quantize_tokens(x, routes, token_format)
         up = self.up._replace(input_weights=routes.weights) if layer.weight_on_input else self.up
+        allocate = functools.partial(
+            torch.empty, rows, layer.hidden_size, dtype=x.dtype, device=x.device
+        )
+        # Where the projections overlap, the outputs must not be given the tokens' memory.
+        overlap = config.kernel == "packed" and handover.early_rows(plan, config.tokens) is not None
+        outputs = allocate() if overlap else None
         hidden = self._hidden(x, up, plan, rows, config, hidden_format)
-        del x, shuffle
-        outputs = torch.empty(rows, layer.hidden_size, dtype=hidden.dtype, device=hidden.device)
+        del x, cargo
+        outputs = allocate() if outputs is None else outputs
         self._multiply(hidden, self.down, plan, outputs, config, config.down)
         del hidden
         if not summed:
@@ -100,6 +112,19 @@ class Launches:
             else:
                 choice = router.route(choice)
         return logits, Routes(dense(choice.ids), dense(choice.weights), expert_map, self.sizes)
+
+    def _cargo(self, x: Rows, config: Config, format: Format | None) -> Cargo:
+        """What the plan's launch can do to the tokens."""
+        if not isinstance(x, torch.Tensor):
+            return NO_CARGO
+        if config.kernel == "packed":
+            return Cargo(x=x, shuffled=torch.empty_like(x), width=tl.constexpr(x.shape[1]))
+        if config.kernel == "wide" and format is not None:
+            static = self.layer.input_scale if has_tensor_scale(format) else None
+            if static is not None or not has_tensor_scale(format):
+                job = rounding_of(x, format, static)
+                return Cargo(rounding=job) if fits(job) else NO_CARGO
+        return NO_CARGO
 
     def _quantize_tokens(self, x: torch.Tensor, routes: Routes, format: Format) -> QuantizedRows:
         static = self.layer.input_scale if has_tensor_scale(format) else None

@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from moekit.kernels.activation import curve, gated
-from moekit.kernels.decoders import add_bias, global_scale, scale_after
+from moekit.kernels.decoders import global_scale, load_bias, scale_after
 from moekit.kernels.hopper.registers import missing_factor
 from moekit.kernels.hopper.stream import Half, copy_layout, lanes, weight_rows
 from moekit.kernels.plan import Plan
@@ -12,13 +12,23 @@ from moekit.kernels.projection import Projection, input_weight
 
 
 @gluon.jit
-def _finish(values: gl.tensor, half: Half, skipped: gl.tensor, factor: gl.tensor) -> gl.tensor:
+def row_terms(half: Half, skipped: gl.tensor) -> gl.tuple:
+    """A half's last scales and its bias. Read before the products, they arrive in their shadow."""
     row = weight_rows(half, skipped, lanes(2, gl.num_warps()))
-    live = row >= 0
-    scale = global_scale(half.matrix, half.expert) * missing_factor(half.matrix.layout)
+    live, scale = row >= 0, 1.0
     if not half.matrix.layout.group_columns:
-        scale *= scale_after(half.matrix, half.expert, row, live, 0)
-    return add_bias(values * scale * factor, half.matrix, half.expert, row, live)
+        scale = scale_after(half.matrix, half.expert, row, live, 0)
+    overall = global_scale(half.matrix, half.expert)
+    return overall, scale, load_bias(half.matrix, half.expert, row, live)
+
+
+@gluon.jit
+def _finish(values: gl.tensor, half: Half, terms: gl.tuple, factor: gl.tensor) -> gl.tensor:
+    overall, scale, bias = terms
+    values = values * (overall * missing_factor(half.matrix.layout) * scale) * factor
+    if half.matrix.bias is not None:
+        values += bias.to(gl.float32)
+    return values
 
 
 @gluon.jit
@@ -40,6 +50,7 @@ def write(
     projection: Projection,
     plan: Plan,
     halves: gl.tuple,
+    terms: gl.tuple,
     out: gl.tensor,
     at: gl.tuple,
 ) -> None:
@@ -53,8 +64,8 @@ def write(
     below = gl.convert_layout(below, lanes(2, gl.num_warps()), True)
     token = gl.arange(0, tokens, gl.SliceLayout(0, above.type.layout))[None, :]
     factor = input_weight(projection, plan, first + token, token < count)
-    above = _finish(above, halves[0], skipped, factor)
-    below = _finish(below, halves[1], skipped, factor)
+    above = _finish(above, halves[0], terms[0], factor)
+    below = _finish(below, halves[1], terms[1], factor)
     out += first.to(gl.int64) * projection.weights.layout.rows
     if projection.gated:
         below = gated(above, below, projection.activation)

@@ -13,7 +13,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from moekit.kernels.decoders import address, scale_after
-from moekit.kernels.hopper.registers import decode_register, pick_bytes, widen_scales
+from moekit.kernels.hopper.registers import decode_register, widen_scales
 from moekit.kernels.operands import Layout, Matrix
 
 
@@ -35,7 +35,7 @@ def _load_instruction(streamed: bool) -> str:
 
 
 @gluon.jit
-def _load_words(pointer: gl.tensor, live: gl.tensor, streamed: gl.constexpr) -> gl.tuple:
+def load_words(pointer: gl.tensor, live: gl.tensor, streamed: gl.constexpr) -> gl.tuple:
     """Where not `live`, streamed words hold anything, and others zero."""
     operands = [pointer.to(gl.int64), live.to(gl.int32)]
     return gl.inline_asm_elementwise(
@@ -49,12 +49,12 @@ def fetch(
 ) -> gl.tuple:
     """A lane's four words, the fp32 factor of their products, and their scales and zero point.
 
-    Past the last column it repeats the row's end, where `load_tokens` gives zeros.
+    Past the last column it repeats the row's end, where the token's columns are zeros.
     """
     layout: gl.constexpr = matrix.layout
     column = gl.minimum(column, layout.columns - lane_columns(layout)).to(gl.uint32)
     source = address(matrix, "data", expert, row, column // 2 if layout.nibbles else column)
-    words = _load_words(source, live, True)
+    words = load_words(source, live, True)
     scales, zero = 0, 8
     if layout.scaled_before:
         group = column // layout.group_columns
@@ -65,27 +65,6 @@ def fetch(
         if matrix.zero_point is not None:
             zero = gl.load(address(matrix, "zero_point", expert, row, group))
     return words, scale_after(matrix, expert + row * 0, row, row >= 0, column), scales, zero
-
-
-@gluon.jit
-def load_tokens(x: gl.tensor, column: gl.tensor, live: gl.tensor, layout: gl.constexpr) -> gl.tuple:
-    """The words that meet a lane's weights, from the token that `x` points at."""
-    words = ()
-    for eight in gl.static_range(lane_columns(layout) // 8):
-        words += _load_words(x + column + 8 * eight, live & (column < layout.columns), False)
-    return words
-
-
-@gluon.jit
-def in_order(words: gl.tuple, layout: gl.constexpr) -> gl.tuple:
-    """Tokens' words as registers, in the order of columns that the decoders give."""
-    registers = words
-    if layout.element != "float":
-        registers = ()
-        for i in gl.static_range(len(words)):
-            low, high = words[i // 4 * 4 + i % 4 // 2], words[i // 4 * 4 + i % 4 // 2 + 2]
-            registers += (pick_bytes(low, high, 0x5410 + i % 2 * 0x2222),)
-    return registers
 
 
 @gluon.jit

@@ -14,10 +14,12 @@ class Pipeline:
     widths: tuple[int, ...]  # 0, then the token counts that a tile is rounded up to
     steps: int  # of one run
     pending: int  # WGMMAs that stay in flight from one step to the next
+    batch: int  # runs of 16 columns that are decoded while the ones before are multiplied
     ahead: int  # steps that are being fetched
     stages: int  # of the tokens, which are read only once if `ahead` covers all steps
     slots: int  # of the weights
     registers: int | None  # the most that a thread may have, if the tile does not say
+    read_once: bool = False  # see `moekit.kernels.eviction`
 
 
 def pipeline_of(tile: Tile, tokens: int, columns: int, *, gated: bool, stepwise: bool) -> Pipeline:
@@ -38,4 +40,9 @@ def pipeline_of(tile: Tile, tokens: int, columns: int, *, gated: bool, stepwise:
     if tokens == 128 and not stepwise:
         widths.insert(2, 96)
     stages = min(steps, tile.stages)
-    return Pipeline(tile, outputs, (0, *widths), steps, pending, ahead, stages, slots, registers)
+    # With WGMMAs pending, ptxas would run those of a longer batch one at a time.
+    batch = 1 if pending else 64 * tile.warps // tile.rows
+    widths.insert(0, 0)
+    return Pipeline(
+        tile, outputs, tuple(widths), steps, pending, batch, ahead, stages, slots, registers
+    )

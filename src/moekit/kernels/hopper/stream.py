@@ -2,23 +2,64 @@
 
 A fetch brings `tile.reach` steps' columns at once, since memory serves a row's 128 bytes far faster
 than four runs of 32. The unit inside a fetch is a block of 64 columns, 16 of them for each lane.
+Scales and zero points come in the aligned words that hold them, as no copy is smaller.
 """
 
+import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from moekit.kernels.decoders import address, strides_of
+from moekit.kernels.eviction import evict
 from moekit.kernels.hopper.compatibility import async_load
 from moekit.kernels.hopper.registers import widen_words
 from moekit.kernels.operands import Layout, Matrix
 from moekit.kernels.shuffle import column_at
 
 
+@dataclass(frozen=True)
+class _Words:
+    """One fetch of a row's scales, or of its zero points."""
+
+    size: int = 4  # of one, in bytes
+    alignment: int = 4  # of the fetch's first, in bytes
+    words: int = 0
+
+
+@dataclass(frozen=True)
+class Groups:
+    scale: _Words
+    zero_point: _Words
+
+
+def groups_of(halves: tuple[Matrix, Matrix], columns: int) -> Groups:
+    """For fetches of `columns`."""
+    layout = halves[0].layout.value
+    return Groups(
+        _words_of([half.scale for half in halves], layout, columns),
+        _words_of([half.zero_point for half in halves], layout, columns),
+    )
+
+
+def _words_of(tensors: list[torch.Tensor | None], layout: Layout, columns: int) -> _Words:
+    found = [tensor for tensor in tensors if tensor is not None]
+    if not found or not layout.scaled_before:
+        return _Words()
+    size = found[0].element_size()
+    length = -(-columns // layout.group_columns) * size
+    starts = [one.data_ptr() for one in found] + [one.shape[2] * size for one in found]
+    starts += [stride * size for one in found for stride in one.stride()[:2]]
+    alignment = math.gcd(16, length, *starts)
+    return _Words(size, alignment, -(-(length + max(0, 4 - alignment)) // 4))
+
+
 class _Rings(NamedTuple):
     words: gl.shared_memory_descriptor  # [slots, rows, words]
-    scales: gl.shared_memory_descriptor  # [slots, rows, blocks]: the word that holds a block's
+    scales: gl.shared_memory_descriptor
     zeros: gl.shared_memory_descriptor
 
 
@@ -29,12 +70,18 @@ class Half(NamedTuple):
     expert: gl.tensor
     first: gl.tensor  # output column
     shuffled: gl.constexpr
+    groups: gl.constexpr
     rings: _Rings
 
 
 @gluon.constexpr_function
 def _run_words(layout: Layout) -> int:
     return 2 if layout.nibbles else 4
+
+
+@gluon.constexpr_function
+def _room(groups: _Words) -> int:
+    return 1 << max(0, groups.words - 1).bit_length()
 
 
 @gluon.constexpr_function
@@ -56,16 +103,19 @@ def _word_swizzle(width: int, block: int) -> gl.SwizzledSharedLayout:
 
 
 @gluon.jit
-def open_rings(layout: gl.constexpr, tile: gl.constexpr, slots: gl.constexpr) -> _Rings:
+def open_rings(
+    layout: gl.constexpr, tile: gl.constexpr, slots: gl.constexpr, groups: gl.constexpr
+) -> _Rings:
     block: gl.constexpr = 4 * _run_words(layout)
     blocks: gl.constexpr = tile.depth * tile.reach // 64
     large: gl.constexpr = [slots, tile.rows // 2, blocks * block]
-    small: gl.constexpr = [slots, tile.rows // 2, blocks]
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
     return _Rings(
         gl.allocate_shared_memory(gl.int32, large, _word_swizzle(blocks * block, block)),
-        gl.allocate_shared_memory(gl.int32, small, plain),
-        gl.allocate_shared_memory(gl.int32, small, plain),
+        gl.allocate_shared_memory(gl.int32, [slots, tile.rows // 2, _room(groups.scale)], plain),
+        gl.allocate_shared_memory(
+            gl.int32, [slots, tile.rows // 2, _room(groups.zero_point)], plain
+        ),
     )
 
 
@@ -112,15 +162,24 @@ def _fetch_groups(
 ) -> None:
     skipped, start = at
     layout: gl.constexpr = half.matrix.layout
-    copy: gl.constexpr = copy_layout(ring.shape[1], 1, gl.num_warps())
-    column = start + 64 * gl.arange(0, ring.shape[1], gl.SliceLayout(0, copy))[None, :]
-    place = _row_starts(half, part, skipped, copy) + column.to(gl.uint32) // layout.group_columns
-    words = (place.to(gl.int64) & ~3).to(gl.pointer_type(gl.int32))
-    async_load(ring, gl.multiple_of(words, [4, 4]), column < layout.columns)
+    groups: gl.constexpr = half.groups.scale if part == "scale" else half.groups.zero_point
+    alignment: gl.constexpr = max(4, groups.alignment)
+    copy: gl.constexpr = copy_layout(ring.shape[1], alignment // 4, gl.num_warps())
+    word = gl.arange(0, ring.shape[1], gl.SliceLayout(0, copy))[None, :]
+    group = (start.to(gl.uint32) // layout.group_columns).to(gl.int32)
+    place = (_row_starts(half, part, skipped, copy) + group).to(gl.int64)
+    left = ((layout.columns - 1) // layout.group_columns + 1 - group) * groups.size
+    if groups.alignment < 4:
+        left = gl.where(left > 0, gl.minimum(left + (place.to(gl.int32) & 3), 4 * groups.words), 0)
+        place &= ~3
+    words = gl.multiple_of(place.to(gl.pointer_type(gl.int32)), [alignment, alignment]) + word
+    async_load(ring, words, word // (alignment // 4) * alignment < left)
 
 
 @gluon.jit
-def fetch(half: Half, slot: gl.tensor, skipped: gl.tensor, start: gl.tensor) -> None:
+def fetch(
+    half: Half, slot: gl.tensor, skipped: gl.tensor, start: gl.tensor, once: gl.constexpr
+) -> None:
     """Start to copy from column `start` on, `skipped` rows past the half's first."""
     layout: gl.constexpr = half.matrix.layout
     per_word: gl.constexpr = 16 // _run_words(layout)
@@ -130,7 +189,9 @@ def fetch(half: Half, slot: gl.tensor, skipped: gl.tensor, start: gl.tensor) -> 
     word += gl.multiple_of(start // per_word, 8)
     rows = _row_starts(half, "data", skipped, copy)
     words = gl.multiple_of(rows.to(gl.pointer_type(gl.int32), bitcast=True), [16, 16]) + word
+    evict("first", once)
     async_load(half.rings.words.index(slot), words, word < layout.columns // per_word)
+    evict("as usual", once)
     if layout.scaled_before:
         _fetch_groups(half, half.rings.scales.index(slot), "scale", (skipped, start))
     if half.matrix.zero_point is not None:
@@ -150,80 +211,84 @@ def _unstack(values: gl.tensor, count: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _load_groups(ring: gl.shared_memory_descriptor) -> gl.tuple:
-    blocks: gl.constexpr = ring.shape[1]
+def _load_words(slot: gl.shared_memory_descriptor) -> gl.tuple:
+    """Each of a row's words, in its four lanes. The compiler drops the loads that nothing uses."""
+    count: gl.constexpr = slot.shape[1]
     layout: gl.constexpr = gl.BlockedLayout(
-        [1, 1, blocks], [8, 4, 1], [gl.num_warps(), 1, 1], [2, 1, 0]
+        [1, 1, count], [8, 4, 1], [gl.num_warps(), 1, 1], [2, 1, 0]
     )
-    words = ring.load(gl.SliceLayout(1, layout))[:, None, :]
-    return _unstack(words.broadcast_to(ring.shape[0], 4, blocks), blocks)
+    words = slot.load(gl.SliceLayout(1, layout))[:, None, :]
+    return _unstack(words.broadcast_to(slot.shape[0], 4, count), count)
 
 
 @gluon.jit
-def _load_blocks(half: Half, slot: gl.tensor) -> gl.tuple:
-    """For each block: a lane's run of words, its scale's word and its zero point's."""
+def _group(
+    half: Half,
+    part: gl.constexpr,
+    words: gl.tuple,
+    start: gl.tensor,
+    block: gl.constexpr,
+) -> gl.tuple:
+    """A word that holds a lane's scale or zero point, and the byte that this starts at."""
+    layout: gl.constexpr = lanes(1, gl.num_warps())
+    columns: gl.constexpr = half.matrix.layout.group_columns
+    groups: gl.constexpr = half.groups.scale if part == "scale" else half.groups.zero_point
+    byte: gl.constexpr = 64 * block // columns * groups.size
+    word = words[byte // 4]
+    if groups.alignment < 4:
+        place = (_row_starts(half, part, 0, layout) + start.to(gl.uint32) // columns).to(gl.int64)
+        operands = [word, words[min(byte // 4 + 1, groups.words - 1)], place.to(gl.int32) << 3]
+        word = gl.inline_asm_elementwise(
+            "shf.r.wrap.b32 $0, $1, $2, $3;", "=r,r,r,r", operands, gl.int32, True, 1
+        )
+    lane = gl.arange(0, 4, gl.SliceLayout(0, layout))[None, :]
+    return word, byte % 4 + 16 * lane // columns * groups.size
+
+
+@gluon.jit
+def _load_blocks(half: Half, slot: gl.tensor, start: gl.tensor, blocks: gl.constexpr) -> gl.tuple:
+    """For each of `blocks`: a lane's run of words, `_group` of its scale, and its zero point."""
     size: gl.constexpr = _run_words(half.matrix.layout)
     rows: gl.constexpr = half.rings.words.shape[1]
-    blocks: gl.constexpr = half.rings.scales.shape[2]
-    # Swizzled memory cannot be sliced. The compiler drops the loads that nothing uses.
+    count: gl.constexpr = half.rings.words.shape[2] // 4
+    # Swizzled memory cannot be sliced.
     words = half.rings.words.index(slot).load(lanes(size, gl.num_warps()))
-    words = _unstack(words.reshape(rows, blocks, 4, size).permute(0, 2, 1, 3), blocks * size)
-    scales, zeros = words, words  # stand-ins
+    words = _unstack(words.reshape(rows, count // size, 4, size).permute(0, 2, 1, 3), count)
     if half.matrix.layout.scaled_before:
-        scales = _load_groups(half.rings.scales.index(slot))
+        scales = _load_words(half.rings.scales.index(slot))
     if half.matrix.zero_point is not None:
-        zeros = _load_groups(half.rings.zeros.index(slot))
+        zeros = _load_words(half.rings.zeros.index(slot))
     found = ()
-    for block in gl.static_range(blocks):
-        found += ((words[block * size : block * size + size], scales[block], zeros[block]),)
+    first: gl.constexpr = blocks.start
+    stop: gl.constexpr = blocks.stop
+    for block in gl.static_range(first, stop):
+        scale, zero = 0, 8
+        if half.matrix.layout.scaled_before:
+            scale = _group(half, "scale", scales, start, block)
+        if half.matrix.zero_point is not None:
+            word, byte = _group(half, "zero_point", zeros, start, block)
+            zero = word >> 8 * byte & 0xFF
+        found += ((words[block * size : block * size + size], scale, zero),)
     return found
 
 
 @gluon.jit
-def _byte_in_word(
-    half: Half, part: gl.constexpr, start: gl.tensor, block: gl.constexpr
-) -> gl.tensor:
-    """Where a lane's scale or zero point lies."""
-    layout: gl.constexpr = lanes(1, gl.num_warps())
-    columns: gl.constexpr = half.matrix.layout.group_columns
-    rows = _row_starts(half, part, 0, layout)
-    size: gl.constexpr = rows.dtype.element_ty.primitive_bitwidth // 8
-    # Where a fetch's groups are whole words, a lane's byte is the same in every fetch.
-    if 64 * half.rings.scales.shape[2] * size % (4 * columns) == 0:
-        start = 0
-    run = start + 64 * block + 16 * gl.arange(0, 4, gl.SliceLayout(0, layout))[None, :]
-    return rows.to(gl.int64).to(gl.int32) + (run.to(gl.uint32) // columns).to(gl.int32) * size & 3
-
-
-@gluon.jit
 def read(
-    halves: gl.tuple,
-    slot: gl.tensor,
-    start: gl.tensor,
-    part: gl.constexpr,
-    depth: gl.constexpr,
-    dtype: gl.constexpr,
+    halves: gl.tuple, slot: gl.tensor, start: gl.tensor, blocks: gl.constexpr, dtype: gl.constexpr
 ) -> gl.tuple:
-    """For each block and half: a lane's words, widened scale and zero point.
+    """For each half of each of a fetch's `blocks`: a lane's words, widened scale and zero point.
 
-    They are the `part`th `depth` columns of the fetch that began at column `start`.
+    The fetch began at column `start`.
     """
     layout: gl.constexpr = halves[0].matrix.layout
-    loaded, runs = (_load_blocks(halves[0], slot), _load_blocks(halves[1], slot)), ()
-    for block in gl.static_range(part * depth // 64, (part + 1) * depth // 64):
+    stored: gl.constexpr = halves[0].matrix.scale.dtype.element_ty
+    above = _load_blocks(halves[0], slot, start, blocks)
+    below = _load_blocks(halves[1], slot, start, blocks)
+    runs = ()
+    for block in gl.static_range(len(above)):
         scales = (0, 0)
         if layout.scaled_before:
-            scales = widen_words(
-                (loaded[0][block][1], _byte_in_word(halves[0], "scale", start, block)),
-                (loaded[1][block][1], _byte_in_word(halves[1], "scale", start, block)),
-                layout,
-                halves[0].matrix.scale.dtype.element_ty,
-                dtype,
-            )
-        for half in gl.static_range(2):
-            zero = 8
-            if halves[0].matrix.zero_point is not None:
-                byte = _byte_in_word(halves[half], "zero_point", start, block)
-                zero = loaded[half][block][2] >> 8 * byte & 0xFF
-            runs += ((loaded[half][block][0], scales[half], zero),)
+            scales = widen_words(above[block][1], below[block][1], layout, stored, dtype)
+        runs += ((above[block][0], scales[0], above[block][2]),)
+        runs += ((below[block][0], scales[1], below[block][2]),)
     return runs

@@ -16,13 +16,20 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from moekit.kernels.activation import curve, gated
-from moekit.kernels.decoders import add_bias, global_scale
+from moekit.kernels.decoders import global_scale, load_bias
+from moekit.kernels.hopper.columns import (
+    in_order,
+    load_placed,
+    load_staged,
+    load_tokens,
+    padded_columns,
+    place_of,
+    stage,
+)
 from moekit.kernels.hopper.fragments import (
     fetch,
     from_lane,
-    in_order,
     lane_columns,
-    load_tokens,
     multiply,
     total,
 )
@@ -97,14 +104,21 @@ def _fetch_both(
 
 
 @gluon.jit
-def _finish(
-    values: gl.tensor, matrix: Matrix, expert: gl.tensor, row: gl.tensor, biased: gl.tensor
-) -> gl.tensor:
-    values *= global_scale(matrix, gl.maximum(expert, 0)) * missing_factor(matrix.layout)
-    return gl.where(expert >= 0, add_bias(values, matrix, expert, row, biased & (expert >= 0)), 0.0)
+def _last_terms(matrix: Matrix, expert: gl.tensor, row: gl.tensor, biased: gl.tensor) -> gl.tuple:
+    """The global scale and the bias. Read with the weights, they add no wait of their own."""
+    overall = global_scale(matrix, gl.maximum(expert, 0))
+    return overall, load_bias(matrix, expert, row, biased & (expert >= 0))
 
 
 @gluon.jit
+def _finish(values: gl.tensor, matrix: Matrix, expert: gl.tensor, terms: gl.tuple) -> gl.tensor:
+    values *= terms[0] * missing_factor(matrix.layout)
+    if matrix.bias is not None:
+        values += terms[1].to(gl.float32)
+    return gl.where(expert >= 0, values, 0.0)
+
+
+@gluon.jit(do_not_specialize=["down_width"])
 def _token_up(
     x: gl.tensor,
     logits: Logits,
@@ -113,6 +127,8 @@ def _token_up(
     hidden: gl.tensor,
     weighted: gl.constexpr,
     tile: gl.constexpr,
+    down_layout: gl.constexpr,
+    down_width: gl.tensor,
 ) -> None:
     """Channels of one route: gate above and up below, or twice as many where there is no gate."""
     layout: gl.constexpr = projection.weights.layout
@@ -132,16 +148,27 @@ def _token_up(
 
     column = (item * width + lane % width) * lane_columns(layout)
     stride: gl.constexpr = item.shape[1] * width * lane_columns(layout)
-    x += token.to(gl.int64) * layout.columns
     upper = gl.full_like(column + block, 0.0, dtype=gl.float32)
     lower = upper
     fetched = _fetch_both(projection.gate, projection.weights, expert, rows, column)
-    words = load_tokens(x, column, lane >= 0, layout)
+    upper_terms = _last_terms(projection.gate, expert, rows[0], lane >= 0)
+    lower_terms = _last_terms(projection.weights, expert, rows[1], lane >= 0)
+    x += token.to(gl.int64) * layout.columns
+    staging: gl.constexpr = tile.stages > 1
+    if staging:
+        staged = stage(x, layout, item.shape[1], width)
+    else:
+        words = load_tokens(x, column, layout)
     for stop in range(stride, layout.columns + stride, stride):
-        weights, registers = fetched, in_order(words, layout)
+        weights = fetched
+        if not staging:
+            registers = in_order(words, layout)
         if stop < layout.columns:
             fetched = _fetch_both(projection.gate, projection.weights, expert, rows, stop + column)
-            words = load_tokens(x, stop + column, lane >= 0, layout)
+            if not staging:
+                words = load_tokens(x, stop + column, layout)
+        if staging:
+            registers = load_staged(staged, stop // stride - 1, column, layout, tile)
         sums = multiply(weights, registers, lane, layout, x.dtype.element_ty)
         upper, lower = upper + sums[0], lower + sums[1]
 
@@ -149,15 +176,17 @@ def _token_up(
     if weighted:
         share = from_lane(shares, lane * 0 + slot)
         upper, lower = upper * share, lower * share
-    upper = _finish(upper, projection.gate, expert, rows[0], lane >= 0)
-    lower = _finish(lower, projection.weights, expert, rows[1], lane >= 0)
-    hidden += pair.to(gl.int64) * layout.rows
+    upper = _finish(upper, projection.gate, expert, upper_terms)
+    lower = _finish(lower, projection.weights, expert, lower_terms)
+    hidden += pair.to(gl.int64) * padded_columns(down_layout)
     if projection.gated:
         lower = gated(upper, lower, projection.activation)
     else:
         upper, lower = curve(upper, projection.activation), curve(lower, projection.activation)
-        gl.store(hidden + rows[0], upper, (lane % width == 0) & (rows[0] < layout.rows))
-    gl.store(hidden + rows[1], lower, (lane % width == 0) & (rows[1] < layout.rows))
+        place = place_of(rows[0], down_layout, down_width)
+        gl.store(hidden + place, upper, (lane % width == 0) & (rows[0] < layout.rows))
+    place = place_of(rows[1], down_layout, down_width)
+    gl.store(hidden + place, lower, (lane % width == 0) & (rows[1] < layout.rows))
 
 
 @gluon.jit
@@ -177,9 +206,21 @@ def _down_items(
 
 
 @gluon.jit
-def _load_hidden(hidden: gl.tensor, items: gl.tuple, layout: gl.constexpr) -> gl.tuple:
+def _fetch_down(weights: Matrix, rows: gl.tuple, items: gl.tuple) -> gl.tuple:
+    _, expert, column = items
+    fetched = _fetch_both(weights, weights, expert, rows, column)
+    biased = column < 4 * lane_columns(weights.layout)  # the lanes of a row's first product
+    upper = _last_terms(weights, expert, rows[0], biased)
+    return fetched, (upper, _last_terms(weights, expert, rows[1], biased))
+
+
+@gluon.jit
+def _load_hidden(
+    hidden: gl.tensor, items: gl.tuple, layout: gl.constexpr, width: gl.constexpr
+) -> gl.tuple:
     slot, expert, column = items
-    return load_tokens(hidden + slot * layout.columns, column, expert >= 0, layout)
+    hidden += slot * padded_columns(layout)
+    return load_placed(hidden, column, expert >= 0, layout, width)
 
 
 @gluon.jit
@@ -204,34 +245,34 @@ def _token_down(
     experts, shares = _routing(logits, routes, token, lane, top_k)
     if not weighted:
         shares = gl.full_like(shares, 1.0)
-    hidden += token.to(gl.int64) * (top_k * layout.columns)
+    hidden += token.to(gl.int64) * (top_k * padded_columns(layout))
 
     items = _down_items(item, lane, experts, layout, top_k, width)
-    fetched = _fetch_both(weights, weights, items[1], rows, items[2])
+    fetched, terms = _fetch_down(weights, rows, items)
     upper = gl.full_like(items[0] + block, 0.0, dtype=gl.float32)
     lower = upper
     words = (items[0],) * (lane_columns(layout) // 2)  # a stand-in, until the up kernel is done
     size: gl.constexpr = item.shape[1]
     for stop in range(size, count + size, size):
-        current = fetched
+        current, last = fetched, terms
         slot, expert, column = items
         if stop < count:
             items = _down_items(stop + item, lane, experts, layout, top_k, width)
-            fetched = _fetch_both(weights, weights, items[1], rows, items[2])
+            fetched, terms = _fetch_down(weights, rows, items)
         if stop == size:
             await_previous()
-            words = _load_hidden(hidden, (slot, expert, column), layout)
-        registers = in_order(words, layout)
-        if stop < count:
-            words = _load_hidden(hidden, items, layout)
+        if tile.stages == 1:
+            words = _load_hidden(hidden, (slot, expert, column), layout, width)
+        elif stop == size:
+            words = _load_hidden(hidden, (slot, expert, column), layout, width)
+        registers = words
+        if tile.stages > 1:
+            if stop < count:
+                words = _load_hidden(hidden, items, layout, width)
         sums = multiply(current, registers, lane, layout, hidden.dtype.element_ty)
         share = gl.where(expert >= 0, from_lane(shares, slot), 0.0)
-        upper += share * _finish(
-            sums[0], weights, expert, rows[0], column < 4 * lane_columns(layout)
-        )
-        lower += share * _finish(
-            sums[1], weights, expert, rows[1], column < 4 * lane_columns(layout)
-        )
+        upper += share * _finish(sums[0], weights, expert, last[0])
+        lower += share * _finish(sums[1], weights, expert, last[1])
 
     totals = total(upper, lower, lane, width)
     out += token.to(gl.int64) * layout.rows
@@ -243,11 +284,13 @@ class TokenLayer:
     """One layer's two launches.
 
     A tile's `rows` are those of an item, and its `blocks` run side by side. A warp holds `depth`
-    items of each of `reach` runs of rows, which share their loads of the token.
+    items of each of `reach` runs of rows, which share their loads of the token. With two
+    `stages`, up takes its token through shared memory, and down loads its rows a step ahead.
     """
 
     def __init__(self, up: Projection, down: Matrix, *, weight_on_input: bool) -> None:
         self.up, self.down, self.weight_on_input = up, down, weight_on_input
+        self._padded = padded_columns(down.layout.value)
         self._compiled: dict[Hashable, Any] = {}
 
     def run(
@@ -256,10 +299,11 @@ class TokenLayer:
         """From `logits`, or else from `routes`. Every tensor is `dense`."""
         (tokens, width), channels = x.shape, self.down.layout.value.columns
         pairs = tokens * self.up.top_k.value
-        hidden, out = x.new_empty(pairs, channels), torch.empty_like(x)
+        order = (self.down.layout, 64 // down_tile.rows)
+        hidden, out = x.new_empty(pairs, self._padded), torch.empty_like(x)
         outputs = _rows(up_tile) // (2 if self.up.gated else 1)
         up_grid = (pairs, -(-channels // outputs), 1)
-        up = (x, logits, routes, self.up, hidden, self.weight_on_input, up_tile)
+        up = (x, logits, routes, self.up, hidden, self.weight_on_input, up_tile, *order)
         down_grid = (tokens, -(-width // _rows(down_tile)), 1)
         down = (hidden, logits, routes, self.down, out, not self.weight_on_input, down_tile)
 

@@ -19,6 +19,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from moekit.kernels.activation import curve, gated
 from moekit.kernels.decoders import add_bias, address, scale_after
+from moekit.kernels.eviction import evict
 from moekit.kernels.hopper.compatibility import (
     async_load,
     barrier,
@@ -57,6 +58,7 @@ class _Job(NamedTuple):
     stepwise: Any  # constexpr: whether a scale changes from one stage to the next
     copies: Any  # constexpr: whether a stage waits for cp.async, from each producer thread
     paired: Any  # constexpr: whether stages start in twos, which asks memory for longer runs
+    hints: Any  # constexpr: as in `Tile`
 
 
 @gluon.constexpr_function
@@ -71,12 +73,19 @@ def _first_row(projection: Projection, column: gl.tensor, half: gl.constexpr) ->
 
 @gluon.jit
 def _load_half(
-    ring: Ring, slot: gl.tensor, matrix: Matrix, weight_map: tma.tensor_descriptor, at: gl.tuple
+    ring: Ring,
+    slot: gl.tensor,
+    matrix: Matrix,
+    weight_map: tma.tensor_descriptor,
+    at: gl.tuple,
+    hints: gl.constexpr,
 ) -> None:
     expert, first, k = at
     depth: gl.constexpr = ring.x.shape[2]
     target = view(ring.weights.index(slot), [1, 128, depth], 3)
+    evict("first", hints > 0)
     tma_load(weight_map, [expert, first, k * depth], ring.full.index(slot // 2), target)
+    evict("as usual", hints > 0)
     if matrix.layout.group_columns:
         block = gl.minimum(first, matrix.layout.rows - 1) // 128
         block += gl.arange(0, 1, gl.BlockedLayout([1], [32], [4], [0]))
@@ -112,13 +121,17 @@ def _load_tile(ring: Ring, step: gl.tensor, job: _Job, maps: gl.tuple, place: gl
         full = ring.full.index(stage)
         mbarrier.expect(full, 128 * (256 if up else 256 + TOKENS))
         left, right = _first_row(job.projection, column, 0), _first_row(job.projection, column, 1)
-        _load_half(ring, 2 * stage, job.projection.gate, maps[0], (expert, left, k))
-        _load_half(ring, 2 * stage + 1, job.projection.weights, maps[1], (expert, right, k))
+        _load_half(ring, 2 * stage, job.projection.gate, maps[0], (expert, left, k), job.hints)
+        _load_half(
+            ring, 2 * stage + 1, job.projection.weights, maps[1], (expert, right, k), job.hints
+        )
         if up:
             live = lane < rows
             if columns % depth:
                 live &= k * depth + within < columns
+            evict("last", job.hints > 1)
             async_load(ring.x.index(stage), job.source.data + k * depth + gathered, live)
+            evict("as usual", job.hints > 1)
         else:
             target = view(ring.x.index(stage), [1, TOKENS, depth], 3)
             tma_load(maps[2], [row + rows - TOKENS, TOKENS - rows, k * depth], full, target)
@@ -358,13 +371,14 @@ def _ragged(matrix: torch.Tensor, rows: int, columns: int) -> TensorDescriptor:
 def wide_gemm(
     source: Matrix, projection: Projection, plan: Plan, out: Matrix, tile: Tile, processors: int
 ) -> None:
-    """Of `tile`, only `stages` and `reach` are free. An FP8 `out` has one scale, or one for 128."""
+    """`tile`'s rows, depth and warps are fixed. An FP8 `out` has one scale, or one for 128."""
     depth = 128 // source.data.element_size()
     halves = (projection.gate, projection.weights)
     stepwise = any(matrix.layout.value.group_columns for matrix in (source, projection.weights))
     copies = stepwise or projection.activation is not None
+    constants = (stepwise, copies, tile.reach > 1, tile.hints)
     _wide_gemm[(processors,)](
-        _Job(source, projection, plan, out, *map(tl.constexpr, (stepwise, copies, tile.reach > 1))),
+        _Job(source, projection, plan, out, *map(tl.constexpr, constants)),
         *(_map(half.data, half.data.shape, half.data.stride(), 128, depth) for half in halves),
         _ragged(source.data, TOKENS.value, depth) if projection.activation is None else None,
         _ragged(out.data, 64, 128),

@@ -1,0 +1,49 @@
+"""Lets the down projection's first tiles start while the up projection's last ones still run.
+
+Those tiles wait only for their own rows: `plan.finished` counts the columns that each has so far.
+No wait can be endless, as a dependent kernel starts only once every program before it has.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from moekit.kernels.hopper.compatibility import barrier
+from moekit.kernels.overlap import await_previous, start_next
+from moekit.kernels.plan import Plan
+
+_POLL = gl.constexpr(
+    "{ .reg .pred short; poll: ld.acquire.gpu.global.b32 $0, [$1]; "
+    "setp.lt.s32 short, $0, $2; @short bra poll; }"
+)
+
+
+def early_rows(plan: Plan, tokens: int) -> int | None:
+    """Tiles that start below this row are handed over. Counting all costs what the overlap gains.
+
+    With None there is no overlap, so the up projection's source can be freed for the outputs.
+    """
+    return len(plan.row_of_pair) // 3 if tokens <= 64 else None
+
+
+@gluon.jit
+def hand_over(plan: Plan, early: gl.tensor | None, first: gl.tensor, columns: gl.tensor) -> None:
+    """Once a program has stored `columns` of the tile that starts at row `first`."""
+    if early is not None:
+        if first < early:
+            barrier()
+            gl.atomic_add(plan.finished + first, columns, sem="release", scope="gpu")
+
+
+@gluon.jit
+def await_rows(
+    plan: Plan, early: gl.tensor | None, first: gl.tensor, columns: gl.constexpr
+) -> None:
+    if early is None:
+        await_previous()
+    # The last program waits in full, so that this kernel cannot end before the other.
+    elif (first >= early) | (gl.program_id(0) == gl.num_programs(0) - 1):
+        await_previous()
+    else:
+        start_next()
+        operands = [(plan.finished + first).to(gl.int64), gl.to_tensor(columns)]
+        gl.inline_asm_elementwise(_POLL, "=r,l,r", operands, gl.int32, False, 1)

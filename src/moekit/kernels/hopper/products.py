@@ -1,0 +1,92 @@
+"""The packed kernel's products: weights decoded in registers, times tokens in shared memory.
+
+Weights are WGMMA's left operand, the only one that may come from registers. Tokens are the right
+one, so a tile can be as narrow as 8. A thread's two rows of an operand come from the tile's halves.
+"""
+
+import triton
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+
+from moekit.kernels.hopper.registers import decode_register
+
+
+@gluon.jit
+def _unpack(
+    run: gl.tuple, index: gl.constexpr, layout: gl.constexpr, dtype: gl.constexpr
+) -> gl.tensor:
+    pair = decode_register(run[0], index, run[1], run[2], layout, dtype)
+    low, high = gl.inline_asm_elementwise(
+        "mov.b32 {$0, $1}, $2;", "=h,=h,r", [pair], (gl.int16,) * 2, True, 1
+    )
+    return gl.join(low, high).to(dtype, bitcast=True)
+
+
+@gluon.jit
+def _decode(
+    runs: gl.tuple,
+    first: gl.constexpr,
+    count: gl.constexpr,
+    stride: gl.constexpr,
+    layout: gl.constexpr,
+    dtype: gl.constexpr,
+) -> gl.tensor:
+    """`count` registers of a block's two halves, as last dimensions: [half, register's bits]."""
+    if count == 1:
+        first_half, second_half = runs
+        values = gl.join(
+            _unpack(first_half, first, layout, dtype), _unpack(second_half, first, layout, dtype)
+        )
+    else:
+        values = gl.join(
+            _decode(runs, first, count // 2, 2 * stride, layout, dtype),
+            _decode(runs, first + stride, count // 2, 2 * stride, layout, dtype),
+        )
+    return values
+
+
+@gluon.jit
+def zeros(rows: gl.constexpr, width: gl.constexpr) -> gl.tuple:
+    """Sums for `width` tokens, in pieces whose sizes are powers of two."""
+    if width == 0:
+        totals = ()
+    else:
+        size: gl.constexpr = triton.next_power_of_2(width + 1) // 2
+        mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, size, 16])
+        totals = (gl.full([rows, size], 0.0, gl.float32, mma),) + zeros(rows, width - size)
+    return totals
+
+
+@gluon.jit
+def await_products(totals: gl.tuple, pending: gl.constexpr) -> gl.tuple:
+    """Until only the last `pending` batches are in flight."""
+    waited = hopper.warpgroup_mma_wait(pending * len(totals), totals)
+    return (waited,) if len(totals) == 1 else waited
+
+
+@gluon.jit
+def multiply(
+    totals: gl.tuple,
+    runs: gl.tuple,
+    x: gl.shared_memory_descriptor,
+    layout: gl.constexpr,
+    index: gl.constexpr,
+    batch: gl.constexpr,
+) -> gl.tuple:
+    """Start a step's `index`th batch."""
+    rows: gl.constexpr = totals[0].shape[0]
+    start: gl.constexpr = index * batch
+    halves = (runs[start // 4 * 2], runs[start // 4 * 2 + 1])
+    weights = _decode(halves, start % 4 * 2, 2 * batch, 1, layout, x.dtype)
+    # This only names the registers as an operand; no data moves.
+    weights = weights.reshape(rows // 16, 8, 4, 2, 2, 2 * batch)
+    weights = weights.permute(0, 4, 1, 5, 2, 3).reshape(rows, 16 * batch)
+    started = ()
+    for piece in gl.static_range(len(totals)):
+        total = totals[piece]
+        operand = gl.convert_layout(weights, gl.DotOperandLayout(0, total.type.layout, 2), True)
+        tokens = x.slice(piece * totals[0].shape[1], total.shape[1]).permute((1, 0))
+        tokens = tokens.slice(16 * start, 16 * batch)
+        started += (hopper.warpgroup_mma(operand, tokens, total, is_async=True),)
+    return started
