@@ -26,6 +26,7 @@ from moekit.kernels.hopper.columns import (
     place_of,
     stage,
 )
+from moekit.kernels.hopper.compatibility import reinterpret
 from moekit.kernels.hopper.fragments import (
     fetch,
     from_lane,
@@ -55,7 +56,19 @@ def _indexes(tile: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
 
 
 @gluon.jit
-def _choose(logits: Logits, token: gl.tensor, ranks: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+def _from_warp(values: gl.tensor, warp: gl.tensor, like: gl.tensor) -> gl.tensor:
+    """One warp's lanes, in all of them."""
+    rows = values.broadcast_to(gl.num_warps(), 1, 32).reshape(gl.num_warps() * 32)
+    flat: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    buffer = gl.allocate_shared_memory(rows.dtype, rows.shape, flat, rows)
+    row = reinterpret(buffer, [gl.num_warps(), 32], flat).index(warp)
+    return row.load(gl.SliceLayout(0, gl.SliceLayout(1, like.type.layout)))[None, :][:, None, :]
+
+
+@gluon.jit
+def _choose(
+    logits: Logits, token: gl.tensor, ranks: gl.tensor, like: gl.tensor, weighted: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
     """One warp chooses for all, as thousands that did the same would wait for each other."""
     warps: gl.constexpr = gl.num_warps()
     layout: gl.constexpr = gl.BlockedLayout([1] * 3, [1, 1, 32], [warps, 1, 1], [2, 1, 0])
@@ -67,27 +80,32 @@ def _choose(logits: Logits, token: gl.tensor, ranks: gl.tensor) -> tuple[gl.tens
     thread = gl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", [], gl.int32, True, 1)
     warp = from_lane(thread >> 5, 0)  # which tells ptxas that all lanes take the same branch
     # Programs take turns, which spreads the work over a processor's four schedulers.
-    if warp == gl.program_id(1) % warps:
+    chooser = gl.program_id(1) % warps
+    if warp == chooser:
         ids, weights = choose(logits, token, part[None, :][:, :, None], lane, slot, ranks, ".cg")
-    both = gl.join(ids, weights.to(gl.int32, bitcast=True)).broadcast_to(warps, 1, 32, 2)
-    chosen, bits = gl.split(gl.sum(both, 0))
-    return chosen, bits.to(gl.float32, bitcast=True)
+    ids = _from_warp(ids, chooser, like)
+    return ids, _from_warp(weights, chooser, like) if weighted else gl.full_like(ids, 1)
 
 
 @gluon.jit
 def _routing(
-    logits: Logits, routes: Routes, token: gl.tensor, lane: gl.tensor, ranks: gl.tensor
+    logits: Logits,
+    routes: Routes,
+    token: gl.tensor,
+    lane: gl.tensor,
+    ranks: gl.tensor,
+    weighted: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
-    """The token's local experts and weights, a slot in each lane."""
+    """The token's local experts, and their weights or else ones, a slot in each lane."""
     top_k: gl.constexpr = routes.sizes.top_k
     if logits.raw is None:
         pair = token * top_k + lane
         ids = gl.load(routes.ids + pair, lane < top_k, -1, cache_modifier=".cg")
-        weights = gl.load(routes.weights + pair, lane < top_k, 0.0, cache_modifier=".cg")
+        weights = gl.full_like(ids, 1)
+        if weighted:
+            weights = gl.load(routes.weights + pair, lane < top_k, 0.0, cache_modifier=".cg")
     else:
-        ids, weights = _choose(logits, token, ranks)
-        ids = gl.convert_layout(ids.reshape(1, 1, 32), lane.type.layout)
-        weights = gl.convert_layout(weights.reshape(1, 1, 32), lane.type.layout)
+        ids, weights = _choose(logits, token, ranks, lane, weighted)
     return local_expert(routes, ids, lane < top_k), weights.to(gl.float32)
 
 
@@ -142,7 +160,7 @@ def _token_up(
     await_previous()
     # The first slots know their expert soonest, and keep memory busy while the others still choose.
     experts, shares = _routing(
-        logits, routes, token, lane, projection.top_k if weighted else slot + 1
+        logits, routes, token, lane, projection.top_k if weighted else slot + 1, weighted
     )
     expert = from_lane(experts, lane * 0 + slot)
 
@@ -242,9 +260,7 @@ def _token_down(
     token = gl.program_id(0)
     row = (gl.program_id(1) * block.shape[0] + block) * tile.rows + lane // width
     rows = (row, row + tile.rows // 2)
-    experts, shares = _routing(logits, routes, token, lane, top_k)
-    if not weighted:
-        shares = gl.full_like(shares, 1.0)
+    experts, shares = _routing(logits, routes, token, lane, top_k, weighted)
     hidden += token.to(gl.int64) * (top_k * padded_columns(layout))
 
     items = _down_items(item, lane, experts, layout, top_k, width)
