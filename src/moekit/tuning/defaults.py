@@ -25,7 +25,8 @@ def default_config(problem: Problem, card: Card, tokens: int) -> Config:
         )
         return Config("wide", 128, dataclasses.replace(up, hints=1), down)
     if "packed" in problem.kernels:
-        broad = load > 384 and problem.intermediate > 512 and not problem.block_scales
+        broad = load > 384 and problem.intermediate > 512 and problem.weight_bits == 8
+        broad &= not problem.block_scales
         return first_config(problem, card, "packed", 256 if broad else tile_width(load))
     return first_config(problem, card, "portable", tile_width(load))
 

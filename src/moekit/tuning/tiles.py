@@ -85,9 +85,11 @@ def _packed(problem: Problem, card: Card, tokens: int, up: bool) -> Iterator[Til
             yield from (Tile(128, 64, 5, warps, blocks, reach) for blocks in (4, 8))
             if tokens == 128:
                 yield Tile(128, 64, 5, 8, 4, reach, 128)
-        yield Tile(128, 64, 5 if warps == 8 else 4, warps, reach=line // 64)
+        broad = [Tile(128, 64, 5 if warps == 8 else 4, warps, reach=line // 64)]
         if tokens <= 128:
-            yield Tile(128, 64, 4, 8, reach=line // 64, registers=80 if tokens == 64 else 128)
+            broad += [Tile(128, 64, 4, 8, reach=line // 64, registers=80 if tokens == 64 else 128)]
+        # Two programs of eight warps hide a 4-bit decoder's stalls.
+        yield from reversed(broad) if tokens == 128 and problem.weight_bits == 4 else broad
         if tokens == 64:
             yield Tile(128, 128, 3, 4, reach=line // 128)
             yield Tile(128, 128, 3, 8, reach=line // 64, registers=128)
