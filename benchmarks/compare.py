@@ -48,6 +48,7 @@ OFF_GRID_TOKENS = (3, 200, 1000)
 SKEWED_TOKENS = (32, 2048)
 # With three routes in four being holes, four times these tokens give a standard cell's rows.
 HOLED_SHAPE, HOLED_TOKENS = "qwen3-30b", (8, 128, 2048)
+WORKER_BYTES = 7 << 30  # of the card, for a process that builds layers and compiles
 FIELDS = ("shape", "format", "suite", "tokens", "contender", "us")
 FIELDS += ("floor_us", "error", "peak_bytes", "kernel")
 
@@ -172,7 +173,8 @@ def run(job: Job, ceilings: Ceilings | None = None) -> list[dict[str, Any]]:
 
 
 def compile_all(jobs: list[Job]) -> None:
-    workers = max(1, min(14, len(os.sched_getaffinity(0)) - 2))
+    fitting = torch.cuda.get_device_properties(DEVICE).total_memory // WORKER_BYTES
+    workers = max(1, min(fitting, len(os.sched_getaffinity(0)) - 2))
     slowest_first = sorted(
         jobs, key=lambda job: ("moekit" in job.contender, "humming" not in job.contender)
     )

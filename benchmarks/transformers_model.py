@@ -1,6 +1,6 @@
 """A random-weight Qwen3-30B-A3B under transformers: its default experts against moekit's.
 
-    python benchmarks/transformers_model.py [--layers 4]
+    python benchmarks/transformers_model.py [--layers 48]
 
 Times are wall-clock medians of whole eager calls, taken in turns on one model. Decode is timed
 inside `generate`, where transformers may switch to the experts that suit one token.
@@ -68,7 +68,7 @@ def decode(model: transformers.PreTrainedModel, ids: torch.Tensor) -> float:
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--layers", type=int, default=4, help="of the model's 48")
+    parser.add_argument("--layers", type=int, default=48, help="all 48 take 61 GB")
     layers = parser.parse_args().layers
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA device")

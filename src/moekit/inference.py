@@ -58,8 +58,10 @@ class _NoBackward(torch.autograd.Function):
 
 def without_backward(compute: Callable[[], torch.Tensor], *inputs: object) -> torch.Tensor:
     """`compute()`, tied to `inputs` so that a backward pass raises instead of losing gradients."""
+    if not torch.is_grad_enabled():
+        return compute()
     tracked = [one for one in inputs if isinstance(one, torch.Tensor) and one.requires_grad]
-    if not tracked or not torch.is_grad_enabled():
+    if not tracked:
         return compute()
     with torch.no_grad():
         output = compute()

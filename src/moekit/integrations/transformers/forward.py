@@ -51,8 +51,8 @@ def experts_forward(
 
     tensors = tensors_of(module)
     x, routing = hidden_states, Routing(top_k_index, top_k_weights)
-    if tensors["down"].element_size() > 1:
-        x = x.to(tensors["down"].dtype)  # they differ under autocast
+    if (dtype := tensors["down"].dtype) != x.dtype and dtype.itemsize > 1:
+        x = x.to(dtype)  # they differ under autocast
     normed = getattr(module, "has_post_expert_norm", False)
     run: Callable[[torch.Tensor, Routing], torch.Tensor]
     if torch.compiler.is_compiling():
@@ -64,7 +64,8 @@ def experts_forward(
     output = without_backward(lambda: run(x, routing), x, top_k_weights, *tensors.values())
     if normed:
         output = _normed_sum(module, output, routing, len(tensors["down"]))
-    return output.to(hidden_states.dtype)
+    # Decoding waits for the host, where even a cast that does nothing takes microseconds.
+    return output if output.dtype == hidden_states.dtype else output.to(hidden_states.dtype)
 
 
 def _adopt(module: Any) -> None:
