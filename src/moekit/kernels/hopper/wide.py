@@ -6,6 +6,7 @@ the two, so one scales its FP8 sums while the other uses the tensor cores. The 2
 halves: gate and up, or two neighbouring runs of one matrix. TMA reads zeros past a matrix's edges.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -355,10 +356,16 @@ def _wide_gemm(
     )
 
 
+@functools.cache
+def _box_layout(bits: int) -> gl.NVMMASharedLayout:
+    """Kept, since making seven a call took a tenth of its host time."""
+    return gl.NVMMASharedLayout(128, bits, 3)
+
+
 def _map(
     tensor: torch.Tensor, shape: Any, strides: Any, rows: int, columns: int
 ) -> TensorDescriptor:
-    layout = gl.NVMMASharedLayout(128, 8 * tensor.element_size(), 3)
+    layout = _box_layout(8 * tensor.element_size())
     return TensorDescriptor(tensor, list(shape), list(strides), [1, rows, columns], layout)
 
 
