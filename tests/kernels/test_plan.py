@@ -2,8 +2,10 @@ import pytest
 import torch
 import triton.language as tl
 
+from moekit import Format
 from moekit.kernels.cargo import Cargo
 from moekit.kernels.plan import Routes, Sizes, make_plan
+from moekit.kernels.quantize import quantize_rows, rounded_rows, rounding_of
 from moekit.kernels.router import Logits
 
 
@@ -53,3 +55,16 @@ def test_shuffled_columns_follow_the_documented_bits(device):
     make_plan(Logits(), routes, 8, cargo=Cargo(x=x, shuffled=shuffled, width=tl.constexpr(192)))
     # From the column's (c, h, e, j) to the place's (h, j, c, e).
     assert torch.equal(shuffled, x.view(-1, 4, 2, 2, 4).permute(0, 2, 4, 1, 3).reshape(x.shape))
+
+
+@pytest.mark.parametrize("name", ["fp8-group128", "fp8-token"])
+def test_rows_rounded_in_the_plans_launch_are_those_of_a_launch_of_their_own(name, device):
+    x, format = torch.randn(70, 320, device=device).bfloat16(), Format(name)
+    ids = torch.zeros(70, 8, dtype=torch.int32, device=device)
+    routes, job = (
+        Routes(ids, None, None, tl.constexpr(Sizes(8, 1, 1))),
+        rounding_of(x, format, None),
+    )
+    make_plan(Logits(), routes, 8, cargo=Cargo(job))
+    expected = quantize_rows(x, format, None, x.dtype).dequantize()
+    assert torch.equal(rounded_rows(job, x.dtype).dequantize(), expected)
