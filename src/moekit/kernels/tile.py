@@ -14,9 +14,7 @@ class Tile:
     blocks: int = 1  # runs of `rows` that one program takes
     reach: int = 1  # pieces of work that share one load
     registers: int = field(default=0, repr=False)  # a thread's most, or 0; for the compiler only
-    hints: int = field(
-        default=0, repr=False
-    )  # to L2: 1 lets weights leave first; 2 keeps tokens too
+    hints: int = 0  # to L2: 1 lets weights leave first; 2 keeps tokens too
 
     def __str__(self) -> str:
         blocks = f"{self.blocks} x " if self.blocks > 1 else ""

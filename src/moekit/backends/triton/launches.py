@@ -119,19 +119,23 @@ class Launches:
             return NO_CARGO
         if config.kernel == "packed":
             return Cargo(x=x, shuffled=torch.empty_like(x), width=tl.constexpr(x.shape[1]))
-        if config.kernel == "wide" and format is not None:
-            static = self.layer.input_scale if has_tensor_scale(format) else None
-            if static is not None or not has_tensor_scale(format):
-                job = rounding_of(x, format, static)
-                return Cargo(rounding=job) if fits(job) else NO_CARGO
+        if config.kernel == "wide" and format is not None and not self._spans_batch(format):
+            job = rounding_of(x, format, self._input_scale(format))
+            return Cargo(rounding=job) if fits(job) else NO_CARGO
         return NO_CARGO
 
+    def _input_scale(self, format: Format) -> torch.Tensor | None:
+        return self.layer.input_scale if has_tensor_scale(format) else None
+
+    def _spans_batch(self, format: Format) -> bool:
+        """Whether the tokens' scale has to be found from all of them."""
+        return has_tensor_scale(format) and self.layer.input_scale is None
+
     def _quantize_tokens(self, x: torch.Tensor, routes: Routes, format: Format) -> QuantizedRows:
-        static = self.layer.input_scale if has_tensor_scale(format) else None
-        if has_tensor_scale(format) and static is None:
+        if self._spans_batch(format):
             # A row with no route may hold anything, and must not steer a scale that rows share.
             x = x.masked_fill((self.layer.local_ids(routes.ids) < 0).all(1, keepdim=True), 0)
-        return quantize_rows(x, format, static, x.dtype)
+        return quantize_rows(x, format, self._input_scale(format), x.dtype)
 
     def _hidden(
         self, x: Rows, up: Projection, plan: Plan, rows: int, config: Config, format: Format | None

@@ -32,24 +32,28 @@ def place_of(column: gl.tensor, layout: gl.constexpr, width: gl.tensor) -> gl.te
 
 
 @gluon.jit
+def _load_eights(
+    x: gl.tensor, live: gl.tensor, apart: gl.constexpr, layout: gl.constexpr
+) -> gl.tuple:
+    words = ()
+    for eight in gl.static_range(lane_columns(layout) // 8):
+        words += load_words(x + apart * eight, live, False)
+    return words
+
+
+@gluon.jit
 def load_placed(
     x: gl.tensor, column: gl.tensor, live: gl.tensor, layout: gl.constexpr, width: gl.constexpr
 ) -> gl.tuple:
     """A lane's registers, from its `column` on, where `x` was stored by `place_of`."""
     x += place_of(column, layout, width)
-    words = ()
-    for eight in gl.static_range(lane_columns(layout) // 8):
-        words += load_words(x + 8 * width * eight, live & (column < layout.columns), False)
-    return words
+    return _load_eights(x, live & (column < layout.columns), 8 * width, layout)
 
 
 @gluon.jit
 def load_tokens(x: gl.tensor, column: gl.tensor, layout: gl.constexpr) -> gl.tuple:
     """The words that meet a lane's weights, from the token that `x` points at."""
-    words = ()
-    for eight in gl.static_range(lane_columns(layout) // 8):
-        words += load_words(x + column + 8 * eight, column < layout.columns, False)
-    return words
+    return _load_eights(x + column, column < layout.columns, 8, layout)
 
 
 @gluon.jit

@@ -6,8 +6,6 @@ The source's columns are in `moekit.kernels.shuffle`'s order. The up projection 
 too, by the choice of its weight rows.
 """
 
-import dataclasses
-
 import torch
 import triton
 from triton.experimental import gluon
@@ -269,9 +267,10 @@ def packed_gemm(
     """A gated tile takes half of `tile.rows` from the gate."""
     layout = projection.weights.layout.value
     stepwise = layout.scaled_after and layout.group_columns > 0
-    gates = projection.gated.value
-    pipeline = pipeline_of(tile, tokens, layout.columns, gated=gates, stepwise=stepwise)
-    pipeline = dataclasses.replace(pipeline, read_once=is_read_once(projection.weights, tokens))
+    gates, once = projection.gated.value, is_read_once(projection.weights, tokens)
+    pipeline = pipeline_of(
+        tile, tokens, layout.columns, gated=gates, stepwise=stepwise, read_once=once
+    )
     groups = groups_of((projection.gate, projection.weights), tile.depth * tile.reach)
     columns = triton.cdiv(out.shape[1], pipeline.outputs * tile.blocks)
     _packed_gemm[(len(plan.tiles) // 4 * columns,)](

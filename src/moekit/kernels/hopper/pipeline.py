@@ -19,10 +19,12 @@ class Pipeline:
     stages: int  # of the tokens, which are read only once if `ahead` covers all steps
     slots: int  # of the weights
     registers: int | None  # the most that a thread may have, if the tile does not say
-    read_once: bool = False  # see `moekit.kernels.eviction`
+    read_once: bool  # see `moekit.kernels.eviction`
 
 
-def pipeline_of(tile: Tile, tokens: int, columns: int, *, gated: bool, stepwise: bool) -> Pipeline:
+def pipeline_of(
+    tile: Tile, tokens: int, columns: int, *, gated: bool, stepwise: bool, read_once: bool = False
+) -> Pipeline:
     """`stepwise`: whether each step's products get a scale of their own."""
     steps, pending, registers = -(-columns // tile.depth), 0, None
     if tokens >= 64 and tile.stages > 2 and not stepwise:
@@ -42,7 +44,16 @@ def pipeline_of(tile: Tile, tokens: int, columns: int, *, gated: bool, stepwise:
     stages = min(steps, tile.stages)
     # With WGMMAs pending, ptxas would run those of a longer batch one at a time.
     batch = 1 if pending else 64 * tile.warps // tile.rows
-    widths.insert(0, 0)
     return Pipeline(
-        tile, outputs, tuple(widths), steps, pending, batch, ahead, stages, slots, registers
+        tile,
+        outputs,
+        (0, *widths),
+        steps,
+        pending,
+        batch,
+        ahead,
+        stages,
+        slots,
+        registers,
+        read_once,
     )

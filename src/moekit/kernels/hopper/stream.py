@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -81,7 +82,7 @@ def _run_words(layout: Layout) -> int:
 
 @gluon.constexpr_function
 def _room(groups: _Words) -> int:
-    return 1 << max(0, groups.words - 1).bit_length()
+    return triton.next_power_of_2(max(1, groups.words))
 
 
 @gluon.constexpr_function

@@ -277,14 +277,11 @@ def _token_down(
             fetched, terms = _fetch_down(weights, rows, items)
         if stop == size:
             await_previous()
-        if tile.stages == 1:
-            words = _load_hidden(hidden, (slot, expert, column), layout, width)
-        elif stop == size:
+        if tile.stages == 1 or stop == size:
             words = _load_hidden(hidden, (slot, expert, column), layout, width)
         registers = words
-        if tile.stages > 1:
-            if stop < count:
-                words = _load_hidden(hidden, items, layout, width)
+        if tile.stages > 1 and stop < count:
+            words = _load_hidden(hidden, items, layout, width)
         sums = multiply(current, registers, lane, layout, hidden.dtype.element_ty)
         share = gl.where(expert >= 0, from_lane(shares, slot), 0.0)
         upper += share * _finish(sums[0], weights, expert, last[0])
