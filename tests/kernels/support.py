@@ -21,7 +21,7 @@ def run_with(chosen, experts, x, choice):
     problem = backend.schedule(
         top_k, x.dtype, x.format if isinstance(x, QuantizedRows) else None
     ).problem
-    assert chosen.kernel in problem.kernels
+    assert problem.takes(chosen)
     assert find_fault(chosen, problem, backend.card) is None
     return backend.launches(top_k).run(x, choice, chosen, summed=True)
 

@@ -30,8 +30,9 @@ PORTABLE = {
 TOKEN = config("token", 1, (2, 2, 1, 4, 4), (8, 1, 2, 4, 2, 2))
 STAGED = config("token", 1, (8, 2, 2, 4, 2), (4, 2, 1, 4))
 NARROW = config("packed", 8, (64, 128, 3, 4, 1, 2), (128, 128, 2, 4, 4))
-BROAD = config("packed", 128, (128, 64, 4, 4, 1, 4), (128, 64, 5, 8, 4))
+BROAD = config("packed", 144, (128, 64, 4, 4, 1, 4), (128, 64, 5, 8, 4))
 WIDE = config("wide", 128, (256, 128, 4, 4, 1, 1, 0, 2), (256, 128, 3, 4, 1, 2))
+WIDER = config("wide", 192, (256, 128, 3, 4, 1, 1, 0, 2), (256, 128, 3, 4))
 STATIC = {"input_format": "fp8-tensor", "input_scale": 0.1, "down_input_scale": 0.1}
 UNGATED = {"gated": False, "activation": "relu2", "weight_on_input": True}
 HOPPER = {
@@ -47,10 +48,10 @@ HOPPER = {
     "packed mxfp4": (NARROW, {"format": "mxfp4"}),
     "packed block": (NARROW, {"format": "fp8-block"}),
     "wide bf16": (WIDE, {"bias": True, "activation": "swiglu-oai"}),
-    "wide fp16": (WIDE, {"dtype": torch.float16, **UNGATED}),
-    "wide block": (WIDE, {"format": "fp8-block"}),
+    "wide fp16": (WIDER, {"dtype": torch.float16, "tokens": 600, **UNGATED}),
+    "wide block": (WIDE, {"format": "fp8-block", "tokens": 600, "router": GROUPED}),
     "wide channel": (WIDE, {"format": "fp8-channel", **UNGATED}),
-    "wide static": (WIDE, {"format": "fp8-tensor", **STATIC}),
+    "wide static": (WIDER, {"format": "fp8-tensor", **STATIC}),
 }
 
 
@@ -70,7 +71,7 @@ def kernels_of(architecture, chosen, *, tokens=9, router=None, **arguments):
         launches, problem = backend.launches(2), backend.schedule(2, x.dtype).problem
         assert not UNBUILDABLE
         chosen = chosen or first_config(problem, backend.card, "portable", tile_width(tokens / 4))
-        assert chosen.kernel in problem.kernels
+        assert problem.takes(chosen)
         launches.run(x, scores, chosen, summed=True)
     assert any("gemm" in kernel.name or "token" in kernel.name for kernel in kernels)
     for kernel in kernels:

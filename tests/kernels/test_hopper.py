@@ -26,6 +26,8 @@ LAYERS = {
 }
 HIDDEN, INTERMEDIATE = 704, 320
 WIDE = config("wide", 128, (256, 128, 4, 4, 1, 1, 0, 2), (256, 128, 3, 4, 1, 2))
+WIDER = config("wide", 192, (256, 128, 3, 4, 1, 1, 0, 2), (256, 128, 3, 4, 1, 2))
+STATIC = {"input_format": "fp8-tensor", "input_scale": 0.03, "down_input_scale": 0.1}
 
 
 def error_on(layer, format, tokens, chosen, dtype=torch.bfloat16, rows=None, **arguments):
@@ -107,6 +109,34 @@ def test_packed_kernel_at_the_ends_of_its_range(chosen):
     assert error_on("gated", "nvfp4", 700, chosen) < 1e-2
 
 
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize(
+    ("format", "chosen", "arguments"),
+    [
+        ("mxfp4", config("packed", 96, (128, 64, 4, 8, 1, 4, 128), (128, 64, 5, 4, 4)), {}),
+        ("int4", config("packed", 144, (128, 64, 4, 8, 1, 4, 128), (128, 64, 5, 8, 4)), {}),
+        ("mxfp8", config("packed", 272, (128, 64, 5, 8, 1, 2)), {}),
+        (None, WIDER, {}),
+        ("fp8-tensor", WIDER, STATIC),
+    ],
+    ids=str,
+)
+def test_every_width_of_a_tile_with_a_spare_run(format, chosen, arguments, layer):
+    parts, options = LAYERS[layer]
+    loads = torch.arange(1, 600, 13)
+    ids = torch.arange(len(loads)).repeat_interleave(loads)[torch.randperm(int(loads.sum()))]
+    routes = routing.Routing(ids[:, None].cuda(), 0.5 + torch.rand(len(ids), 1).cuda())
+    weights = random_weights(
+        len(loads), HIDDEN, INTERMEDIATE, format=format, device="cuda", **parts
+    )
+    x = tokens_of(len(ids), HIDDEN, "cuda")
+    found = run_with(chosen, build("triton", weights, **options, **arguments), x, routes)
+    expected = build("reference", weights, **options, **arguments)(x, routes)
+    # Row by row, as a single wrong one would vanish among so many.
+    assert ((found - expected).float().norm(dim=1) / expected.float().norm(dim=1)).max() < 0.05
+    assert relative_error(found, expected) < 1e-2
+
+
 def test_what_lies_between_rows_of_scales_is_not_read():
     weights = random_weights(5, HIDDEN, INTERMEDIATE, format="mxfp4", device="cuda")
     for name, weight in weights.items():
@@ -163,11 +193,7 @@ def test_wide_kernel(layer, tokens):
         ("fp8-block", "fp8-token", {"input_format": "fp8-group128"}),
         ("fp8-channel", None, {"input_format": "fp8-group128"}),
         ("fp8-channel", "fp8-token", {"input_format": "fp8-group128"}),
-        (
-            "fp8-tensor",
-            None,
-            {"input_format": "fp8-tensor", "input_scale": 0.03, "down_input_scale": 0.1},
-        ),
+        ("fp8-tensor", None, STATIC),
     ],
     ids=str,
 )

@@ -1,12 +1,27 @@
 import pytest
 import torch
+import triton
 import triton.language as tl
 
-from moekit import Format
+from moekit import Format, Router, routing
 from moekit.kernels.cargo import Cargo
-from moekit.kernels.plan import Routes, Sizes, make_plan
+from moekit.kernels.plan import Routes, Sizes, locate, make_plan
 from moekit.kernels.quantize import quantize_rows, rounded_rows, rounding_of
-from moekit.kernels.router import Logits
+from moekit.kernels.router import Logits, as_logits, empty_routing
+
+
+@triton.jit
+def _note_places(plan, places, tokens: tl.constexpr):
+    place = locate(plan, tl.program_id(0), 1, tokens)
+    for field in tl.static_range(4):
+        tl.store(places + 4 * tl.program_id(0) + field, place[field])
+
+
+def tiles_of(plan, tokens):
+    """Each one's expert, first row and rows, as a kernel finds them."""
+    places = torch.empty_like(plan.tiles).view(-1, 4)
+    _note_places[(len(places),)](plan, places, tokens)
+    return [(expert, first, rows) for expert, _, first, rows in places.tolist()]
 
 
 @pytest.mark.parametrize(
@@ -17,7 +32,9 @@ from moekit.kernels.router import Logits
         (50, 8, 70, 16),
         (300, 2, 2, 8),
         (2500, 2, 40, 128),
-        (20000, 8, 3, 64),
+        (2500, 2, 30, 144),
+        (2500, 4, 3, 96),
+        (6000, 8, 3, 192),
     ],
 )
 def test_every_route_gets_one_row_in_a_tile_of_its_expert(tokens, top_k, experts, tile, device):
@@ -33,14 +50,44 @@ def test_every_route_gets_one_row_in_a_tile_of_its_expert(tokens, top_k, experts
     assert torch.equal(plan.pair_of_row[rows[live]].long(), live.nonzero()[:, 0])
     total, *claims = plan.counters.tolist()
     assert claims == [0, 0, 0]
-    entries, covered = plan.tiles.view(-1, 4).tolist(), []
-    for index, (expert, first_tile, first_row, count) in enumerate(entries[:total]):
-        start = first_row + (index - first_tile) * tile
-        span = range(start, min(start + tile, first_row + count))
-        assert len(span) and (ids[plan.pair_of_row[span.start : span.stop]] == expert).all()
-        covered += span
-    assert covered == list(range(5, 5 + int(live.sum())))
-    assert not any(count for *_, count in entries[total:])
+    tiles, covered = tiles_of(plan, tile), []
+    for expert, first, count in tiles[:total]:
+        assert 0 < count <= tile
+        assert (ids[plan.pair_of_row[first : first + count]] == expert).all()
+        covered += range(first, first + count)
+    assert sorted(covered) == list(range(5, 5 + int(live.sum())))
+    assert not any(count for *_, count in tiles[total:])
+
+
+@pytest.mark.parametrize(
+    ("tile", "rows", "expected"),
+    [
+        (144, 140, [140]),
+        (144, 160, [128, 32]),
+        (144, 530, [128, 144, 128, 130]),
+        (192, 390, [128, 128, 134]),
+    ],
+)
+def test_a_tiles_spare_run_is_used_only_to_save_a_short_tile(tile, rows, expected, device):
+    ids = torch.zeros(rows, 1, dtype=torch.int32, device=device)
+    plan = make_plan(Logits(), Routes(ids, None, None, tl.constexpr(Sizes(1, 1, 1))), tile)
+    assert [count for *_, count in sorted(tiles_of(plan, tile))] == expected
+
+
+@pytest.mark.parametrize("tokens", [7, 211])
+def test_planning_routes_as_the_router_does(tokens, device):
+    router = Router(40, 6, scoring="sigmoid", groups=(4, 2)).to(device)
+    scores = router._scores(torch.randn(tokens, 40, device=device), None)
+    found, expected = empty_routing(scores), routing.route(scores)
+    x = torch.randn(tokens, 640, device=device).bfloat16()
+    cargo = Cargo(x=x, shuffled=torch.zeros_like(x), width=tl.constexpr(640))
+    routes = Routes(found.ids, found.weights, None, tl.constexpr(Sizes(6, 40, 40)))
+    plan = make_plan(as_logits(scores), routes, 16, cargo=cargo)
+    assert torch.equal(found.ids, expected.ids)
+    torch.testing.assert_close(found.weights, expected.weights)
+    by_row = expected.ids.flatten()[plan.pair_of_row[: 6 * tokens]]
+    assert torch.equal(by_row, expected.ids.flatten().sort().values)
+    assert torch.equal(cargo.shuffled.sort().values, x.sort().values)
 
 
 def test_shuffled_columns_follow_the_documented_bits(device):
@@ -60,9 +107,9 @@ def test_shuffled_columns_follow_the_documented_bits(device):
 @pytest.mark.parametrize("name", ["fp8-group128", "fp8-token"])
 def test_rows_rounded_in_the_plans_launch_are_those_of_a_launch_of_their_own(name, device):
     x, format = torch.randn(70, 320, device=device).bfloat16(), Format(name)
-    ids = torch.zeros(70, 8, dtype=torch.int32, device=device)
+    ids = torch.zeros(70, 16, dtype=torch.int32, device=device)
     routes, job = (
-        Routes(ids, None, None, tl.constexpr(Sizes(8, 1, 1))),
+        Routes(ids, None, None, tl.constexpr(Sizes(16, 1, 1))),
         rounding_of(x, format, None),
     )
     make_plan(Logits(), routes, 8, cargo=Cargo(job))

@@ -140,3 +140,11 @@ def test_a_sound_file_is_shipped_for_each_standard_workload(user, shape, format)
 def test_a_call_that_the_tuned_kernels_cannot_take_gets_the_portable_one(user):
     of = problem("qwen3-30b", "int4", dtype=torch.float32)
     assert {schedule(of).config(tokens).kernel for tokens in TOKENS} == {"portable"}
+
+
+@pytest.mark.parametrize(("stepwise", "tokens"), [(False, 192), (True, 128)])
+def test_three_consumers_serve_only_layers_with_static_scales(user, stepwise, tokens):
+    of = dataclasses.replace(problem("olmoe", "fp8-tensor"), stepwise=stepwise)
+    tile = Tile(256, 128, 3, 4)
+    files.write(user / files.file_name(of, H100), {64: Config("wide", 192, tile, tile)})
+    assert schedule(of).config(512).tokens == tokens

@@ -18,7 +18,10 @@ from moekit.kernels.router import Logits, route_tokens
 
 # An expert's tiles run in bands of this many, whose rows stay in L2 while the weights pass once.
 _BAND = tl.constexpr(16)
-_MOST_PLANNERS = 128
+_ROUTED = tl.constexpr(8)  # tokens a program, one for each warp
+# A thread each. With more, Triton takes shared memory, and a processor that is still ranking cannot
+# make room for it: the programs then crowd onto a few.
+_PLACED = tl.constexpr(256)  # pairs a program
 # Atomics on one cache line wait for each other, so every expert's cursor has its own.
 _CURSOR_STRIDE = tl.constexpr(32)
 
@@ -51,6 +54,13 @@ class Plan(NamedTuple):
     finished: Any  # a zero at each tile's first row, for `hopper.handover`
 
 
+class _Cut(NamedTuple):
+    pairs: Any
+    tokens: Any  # of a tile
+    first_row: Any
+    most_tiles: Any
+
+
 @triton.jit
 def local_expert(routes: Routes, ids: tl.tensor, live: tl.tensor) -> tl.tensor:
     """Indexes into the weights, and -1 for holes and where not `live`."""
@@ -58,6 +68,22 @@ def local_expert(routes: Routes, ids: tl.tensor, live: tl.tensor) -> tl.tensor:
     if routes.expert_map is not None:
         ids = tl.load(routes.expert_map + ids, live, -1, cache_modifier=".cg")
     return tl.where(live, ids, -1).to(tl.int32)
+
+
+@triton.jit
+def _rows_before(
+    index: tl.tensor, span: tl.tensor, rows: tl.tensor, tokens: tl.constexpr
+) -> tl.tensor:
+    """Where the `index`th of a band's `span` tiles starts.
+
+    A width such as 144 is 128 and a spare run of 16, which tiles use only to save a short one.
+    """
+    spare: tl.constexpr = tokens & -tokens
+    before = index * tokens
+    if spare < tokens:
+        even = index * tl.cdiv(rows, spare) // span * spare
+        before = tl.maximum(even, index * (tokens - spare))
+    return tl.minimum(before, rows)
 
 
 @triton.jit
@@ -74,8 +100,12 @@ def locate(
     local = work - first_tile * column_tiles
     column = local // span
     # The rotation stops the same processors from always drawing the short last tile.
-    skipped = (local + column + expert) % span * tokens
-    return expert, column, first_row + skipped, tl.minimum(rows - skipped, tokens)
+    index = (local + column + expert) % span
+    skipped, stop = (
+        _rows_before(index, span, rows, tokens),
+        _rows_before(index + 1, span, rows, tokens),
+    )
+    return expert, column, first_row + skipped, stop - skipped
 
 
 @triton.jit
@@ -84,124 +114,139 @@ def _experts_of(routes: Routes, pair: tl.tensor, stop: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _histogram(routes: Routes, start: tl.tensor, stop: tl.tensor, block: tl.constexpr) -> tl.tensor:
-    bins: tl.constexpr = routes.sizes.bins
-    counts = tl.zeros([bins], tl.int32)
-    for first in range(start, stop, block):
-        expert = _experts_of(routes, first + tl.arange(0, block), stop)
-        counts += tl.histogram(expert, bins, mask=expert >= 0)
-    return counts
+def _zero(cursors: tl.tensor, bins: tl.constexpr) -> None:
+    # A whole sector each, or the first atomic would wait for memory to supply the rest.
+    tl.store(cursors + tl.arange(0, bins)[:, None] * _CURSOR_STRIDE + tl.arange(0, 8)[None, :], 0)
 
 
-@triton.jit(do_not_specialize=["pairs", "share", "settled"])
-def _count(
-    routes: Routes,
-    counts: tl.tensor,
-    pairs: tl.tensor,
-    share: tl.tensor,
-    settled: tl.tensor,
-    block: tl.constexpr,
+@triton.jit
+def _draw(cursors: tl.tensor, expert: tl.tensor, scope: tl.constexpr) -> tl.tensor:
+    """Each pair's rank among its expert's."""
+    return tl.atomic_add(cursors + expert * _CURSOR_STRIDE, 1, expert >= 0, "relaxed", scope)
+
+
+@triton.jit
+def _write(
+    plan: Plan, pair: tl.tensor, expert: tl.tensor, rank: tl.tensor, rows: tl.tensor, cut: _Cut
 ) -> None:
-    if settled != 0:
-        start_next()
-    await_previous()
-    start = tl.program_id(0) * share
-    found = _histogram(routes, start, tl.minimum(start + share, pairs), block)
-    tl.store(counts + tl.program_id(0) * routes.sizes.bins + tl.arange(0, routes.sizes.bins), found)
+    """Some pairs' part of the plan, from every expert's `rows`."""
+    tokens = cut.tokens
+    spans = tl.cdiv(rows, tokens)
+    total = tl.sum(spans)
+    counter = tl.arange(0, 4)
+    tl.store(plan.counters + counter, tl.where(counter == 0, total, 0), tl.program_id(0) == 0)
+    live = expert >= 0
+    expert = tl.maximum(expert, 0)
+    row_start = tl.gather(cut.first_row + tl.cumsum(rows, 0) - rows, expert, 0)
+    tile_start = tl.gather(tl.cumsum(spans, 0) - spans, expert, 0)
+    count = tl.gather(rows, expert, 0)
+    tl.store(plan.row_of_pair + pair, tl.where(live, row_start + rank, -1), pair < cut.pairs)
+    tl.store(plan.pair_of_row + row_start + rank, pair, live)
+    # The pair that opens a tile describes it.
+    tile = rank // tokens
+    opens = live & (rank == tile * tokens)
+    band = tile // _BAND * _BAND
+    entry = plan.tiles + (tile_start + tile) * 4
+    tl.store(plan.finished + row_start + rank, 0, opens)
+    tl.store(entry, expert, opens)
+    tl.store(entry + 1, tile_start + band, opens)
+    tl.store(entry + 2, row_start + band * tokens, opens)
+    tl.store(entry + 3, tl.minimum(count - band * tokens, _BAND * tokens), opens)
+    for field in tl.static_range(4):
+        tl.store(plan.tiles + pair * 4 + field, 0, (pair >= total) & (pair < cut.most_tiles))
 
 
-@triton.jit(
-    do_not_specialize=["pairs", "share", "tokens", "first_row", "most_tiles", "settled"],
-)
-def _place(
+@triton.jit(do_not_specialize=[*_Cut._fields, "settled"])
+def _plan_alone(
     logits: Logits,
     routes: Routes,
-    counts: tl.tensor | None,
     cursors: tl.tensor,
     plan: Plan,
     cargo: Cargo,
     settled: tl.tensor,
     pairs: tl.tensor,
-    share: tl.tensor,
     tokens: tl.tensor,
     first_row: tl.tensor,
     most_tiles: tl.tensor,
     block: tl.constexpr,
-    routed: tl.constexpr,
 ) -> None:
-    """Each planner places its share of the pairs, and redoes the prefix sums to save a launch."""
-    bins: tl.constexpr = routes.sizes.bins
-    planner, planners = tl.program_id(0), tl.cdiv(pairs, share)
-    if planner >= planners:
+    """The first program plans, and the others carry."""
+    if tl.program_id(0) > 0:
         if settled == 0:
             await_previous()
         start_next()
-        carry(cargo, planner - planners, pairs // routes.sizes.top_k)
+        carry(cargo, tl.program_id(0) - 1, pairs // routes.sizes.top_k)
         return
     await_previous()
+    _zero(cursors, routes.sizes.bins)
     if logits.raw is not None:
-        route_tokens(logits, routes.ids, routes.weights, 0, pairs // routes.sizes.top_k, routed)
-        tl.debug_barrier()
-
-    start = planner * share
-    stop = tl.minimum(start + share, pairs)
-    experts = tl.arange(0, bins)
-    before = tl.zeros([bins], tl.int32)
-    if counts is None:
-        rows = _histogram(routes, start, stop, block)
-    else:
-        rows = before
-        # A row at a time: Triton's sum across warps has bank conflicts that cost 5 microseconds.
-        for first in range(0, planners, 16):
-            for offset in tl.static_range(16):
-                other = first + offset
-                theirs = tl.load(counts + other * bins + experts, other < planners, 0)
-                rows += theirs
-                before += tl.where(other < planner, theirs, 0)
-    cursors += planner * bins * _CURSOR_STRIDE
-    # A whole sector each, or the first atomic would wait for memory to supply the rest.
-    sector = experts[:, None] * _CURSOR_STRIDE + tl.arange(0, 8)[None, :]
-    tl.store(cursors + sector, before[:, None])
-    spans = tl.cdiv(rows, tokens)
-    row_starts = first_row + tl.cumsum(rows, 0) - rows
-    tile_starts = tl.cumsum(spans, 0) - spans
-    total = tl.sum(spans)
-    counter = tl.arange(0, 4)
-    tl.store(plan.counters + counter, tl.where(counter == 0, total, 0), planner == 0)
+        route_tokens(logits, routes.ids, routes.weights, 0, pairs // routes.sizes.top_k, _ROUTED)
     tl.debug_barrier()
-
-    for first in range(start, stop, block):
-        pair = first + tl.arange(0, block)
-        expert = _experts_of(routes, pair, stop)
-        live = expert >= 0
-        expert = tl.maximum(expert, 0)
-        rank = tl.atomic_add(cursors + expert * _CURSOR_STRIDE, 1, live, sem="relaxed", scope="cta")
-        row_start = tl.gather(row_starts, expert, 0)
-        tile_start = tl.gather(tile_starts, expert, 0)
-        count = tl.gather(rows, expert, 0)
-        tl.store(plan.row_of_pair + pair, tl.where(live, row_start + rank, -1), pair < stop)
-        tl.store(plan.pair_of_row + row_start + rank, pair, live)
-        # The pair that opens a tile describes it.
-        tile = rank // tokens
-        opens = live & (rank == tile * tokens)
-        band = tile // _BAND * _BAND
-        entry = plan.tiles + (tile_start + tile) * 4
-        tl.store(plan.finished + row_start + rank, 0, opens)
-        tl.store(entry, expert, opens)
-        tl.store(entry + 1, tile_start + band, opens)
-        tl.store(entry + 2, row_start + band * tokens, opens)
-        tl.store(entry + 3, tl.minimum(count - band * tokens, _BAND * tokens), opens)
-        for field in tl.static_range(4):
-            unused = (pair >= total) & (pair < most_tiles)
-            tl.store(plan.tiles + pair * 4 + field, 0, unused)
+    pair = tl.arange(0, block)
+    expert = _experts_of(routes, pair, pairs)
+    rank = _draw(cursors, expert, "cta")
+    rows = tl.histogram(expert, routes.sizes.bins, mask=expert >= 0)
+    _write(plan, pair, expert, rank, rows, _Cut(pairs, tokens, first_row, most_tiles))
 
 
-def variant(tokens: int, top_k: int) -> tuple[int, bool, int]:
-    """The pairs a step, whether one planner does all, and the tokens that it can route itself."""
-    pairs = tokens * top_k
-    block = 128 if pairs <= 128 else 1024 if 512 < pairs <= 1024 else 512
-    routed = 8 if tokens <= 8 and pairs <= 512 else 0
-    return block, pairs <= block, routed
+@triton.jit
+def _clear(cursors: tl.tensor, bins: tl.constexpr) -> None:
+    await_previous()
+    _zero(cursors, bins)
+
+
+@triton.jit(do_not_specialize=["pairs"])
+def _rank(
+    logits: Logits,
+    routes: Routes,
+    cursors: tl.tensor,
+    ranks: tl.tensor,
+    cargo: Cargo,
+    pairs: tl.tensor,
+    share: tl.constexpr,
+) -> None:
+    """Programs that rank lie evenly among those that carry, as only these keep memory busy."""
+    tokens, rankers = pairs // routes.sizes.top_k, tl.cdiv(pairs, share).to(tl.int64)
+    program, programs = tl.program_id(0), tl.num_programs(0)
+    before = ((program * rankers + programs - 1) // programs).to(tl.int32)
+    carries = before.to(tl.int64) * programs >= (program + 1) * rankers
+    await_previous()
+    if carries:
+        carry(cargo, program - before, tokens)
+        return
+    if logits.raw is not None:
+        route_tokens(logits, routes.ids, routes.weights, before * _ROUTED, tokens, _ROUTED)
+        tl.debug_barrier()
+    pair = before * share + tl.arange(0, triton.next_power_of_2(share))
+    expert = _experts_of(routes, pair, tl.minimum(pairs, (before + 1) * share))
+    tl.store(ranks + pair, _draw(cursors, expert, "gpu"), expert >= 0)
+
+
+@triton.jit(do_not_specialize=_Cut._fields)
+def _place(
+    routes: Routes,
+    cursors: tl.tensor,
+    ranks: tl.tensor,
+    plan: Plan,
+    pairs: tl.tensor,
+    tokens: tl.tensor,
+    first_row: tl.tensor,
+    most_tiles: tl.tensor,
+) -> None:
+    """Each program redoes the prefix sums, to save a launch."""
+    await_previous()
+    pair = tl.program_id(0) * _PLACED + tl.arange(0, _PLACED)
+    rows = tl.load(cursors + tl.arange(0, routes.sizes.bins) * _CURSOR_STRIDE)
+    rank = tl.load(ranks + pair, pair < pairs, 0)
+    expert = _experts_of(routes, pair, pairs)
+    _write(plan, pair, expert, rank, rows, _Cut(pairs, tokens, first_row, most_tiles))
+
+
+def variant(tokens: int, top_k: int, experts: int) -> tuple[int, bool]:
+    """The room for pairs of a program that plans alone, or 0, and whether planning can route."""
+    block = next((block for block in (128, 512, 1024) if tokens * top_k <= block), 0)
+    # One processor would route alone. For more, a launch of its own is faster.
+    return block, not block or (tokens <= _ROUTED.value and block <= 512 and experts <= 512)
 
 
 def make_plan(
@@ -215,34 +260,35 @@ def make_plan(
 ) -> Plan:
     """Tiles of up to `tokens` rows, from `first_row` on.
 
-    With `logits`, where `variant` allows it, the same launch fills `routes` first.
+    With `logits`, where `variant` allows it, this fills `routes` first.
     `settled` says that the last launch was the router's, which waited for all before it and does
     not touch the cargo. That can then start at once.
     """
     sizes, pairs = routes.sizes.value, routes.ids.numel()
-    block, alone, routed = variant(*routes.ids.shape)
-    routed = 0 if logits.raw is None else routed
-    share = block * triton.cdiv(pairs, block * _MOST_PLANNERS)
-    planners = triton.cdiv(pairs, share)
+    block = variant(len(routes.ids), sizes.top_k, sizes.experts)[0]
     used = min(pairs, sizes.local_experts)
-    most_tiles = used + (pairs - used) // tokens
+    cut = _Cut(pairs, tokens, first_row, used + (pairs - used) // tokens)
 
     # One allocation, in pieces that all start on 16 bytes.
-    counted, rows = planners * sizes.bins, first_row + pairs
-    lengths = [rows, pairs, 4 * most_tiles, 4, rows, counted * _CURSOR_STRIDE.value, counted]
+    rows = first_row + pairs
+    lengths = [sizes.bins * _CURSOR_STRIDE.value, pairs, rows, pairs, 4 * cut.most_tiles, 4, rows]
     lengths = [length + -length % 4 for length in lengths]
-    *pieces, cursors, counts = routes.ids.new_empty(sum(lengths), dtype=torch.int32).split(lengths)
+    cursors, ranks, *pieces = routes.ids.new_empty(sum(lengths), dtype=torch.int32).split(lengths)
     plan, overlap = Plan(*pieces), overlaps(cursors.device)
-    # Each warp adds a whole histogram to shared memory, which many experts make slow.
-    warps = 4 if block == 128 or (sizes.bins > 256 and block == 512) else 8
-    if not alone:
-        _count[(planners,)](
-            routes, counts, pairs, share, int(settled), block, num_warps=4, launch_pdl=overlap
+    if block:
+        # Each warp adds a whole histogram to shared memory, which many experts make slow.
+        few = logits.raw is None and (block == 128 or (sizes.bins > 256 and block == 512))
+        _plan_alone[(1 + cargo.programs(),)](
+            *(logits, routes, cursors, plan, cargo, int(settled), *cut, block),
+            num_warps=4 if few else _ROUTED.value,
+            launch_pdl=overlap,
         )
-    _place[(planners + cargo.programs(),)](
-        *(logits, routes, None if alone else counts, cursors, plan, cargo, int(settled)),
-        *(pairs, share, tokens, first_row, most_tiles, block, routed),
-        num_warps=routed or warps,
-        launch_pdl=overlap,
+        return plan
+    share = _PLACED.value if logits.raw is None else _ROUTED.value * sizes.top_k
+    options = {"num_warps": _ROUTED.value, "launch_pdl": overlap}
+    _clear[(1,)](cursors, sizes.bins, **options)
+    _rank[(-(-pairs // share) + cargo.programs(),)](
+        logits, routes, cursors, ranks, cargo, pairs, share, **options
     )
+    _place[(-(-pairs // _PLACED.value),)](routes, cursors, ranks, plan, *cut, **options)
     return plan

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from moekit.kernels.tile import Tile
-from moekit.tuning.defaults import tile_width
+from moekit.tuning.defaults import packed_width, tile_width
 from moekit.tuning.records import Card, Config, Problem
 from moekit.tuning.tiles import tiles_of
 
@@ -44,10 +44,14 @@ def _widths(problem: Problem, tokens: int) -> Iterator[tuple[str, int]]:
             return
     if "wide" in problem.kernels and load >= 8:
         yield "wide", 128
+        if load > 96 and not problem.stepwise:
+            yield "wide", 192
         if load > 40:
             return
-    kernel = "packed" if "packed" in problem.kernels else "portable"
-    for width in sorted({tile_width(load), tile_width(0.7 * load)}):
-        yield kernel, width
-    if kernel == "packed" and load >= 128 and not problem.block_scales:
-        yield kernel, 256
+    if "packed" not in problem.kernels:
+        yield from (("portable", width) for width in sorted({*map(tile_width, (load, 0.7 * load))}))
+        return
+    for width in sorted({packed_width(problem, load), packed_width(problem, 0.7 * load)}):
+        yield "packed", width
+    if load >= 192 and problem.weight_bits == 8 and not problem.block_scales:
+        yield "packed", 272

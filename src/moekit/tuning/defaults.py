@@ -15,9 +15,9 @@ def default_config(problem: Problem, card: Card, tokens: int) -> Config:
     if "token" in problem.kernels and (tokens == 1 or sparse):
         return first_config(problem, card, "token", 1)
     if "wide" in problem.kernels and load > 24:
-        config = first_config(problem, card, "wide", 128)
         if load > 128:
-            return config
+            return first_config(problem, card, "wide", 128 if problem.stepwise else 192)
+        config = first_config(problem, card, "wide", 128)
         # While experts fill one tile, time goes to reading weights, and longer runs read faster.
         up, down = (
             dataclasses.replace(tile, reach=2) if tile.stages == 4 else tile
@@ -27,13 +27,21 @@ def default_config(problem: Problem, card: Card, tokens: int) -> Config:
     if "packed" in problem.kernels:
         broad = load > 384 and problem.intermediate > 512 and problem.weight_bits == 8
         broad &= not problem.block_scales
-        return first_config(problem, card, "packed", 256 if broad else tile_width(load))
+        return first_config(problem, card, "packed", 272 if broad else packed_width(problem, load))
     return first_config(problem, card, "portable", tile_width(load))
 
 
 def tile_width(load: float) -> int:
     """Enough tokens for nearly every expert, as a second tile reads the weights again."""
     return min(128, max(8, power_above(load + 1.5 * math.sqrt(load))))
+
+
+def packed_width(problem: Problem, load: float) -> int:
+    """As `tile_width`, in the finer steps that the packed kernel has from 64 tokens on."""
+    busy = load + 1.5 * math.sqrt(load)
+    if problem.block_scales or busy <= 64:
+        return tile_width(load)
+    return 96 if busy <= 80 else 128 if busy <= 128 else 144
 
 
 def first_config(problem: Problem, card: Card, kernel: str, tokens: int) -> Config:

@@ -2,17 +2,17 @@
 
 import dataclasses
 
-from moekit.kernels.hopper.pipeline import pipeline_of
+from moekit.kernels.hopper.pipeline import WIDTHS, pipeline_of
 from moekit.kernels.tile import Tile
 from moekit.tuning.records import Card, Config, Problem
 
-_TOKENS, _BLOCKS = (8, 16, 32, 64, 128, 256), (1, 2, 4, 8, 16)
+_BLOCKS = (1, 2, 4, 8, 16)
 _MOST_STAGED = 16384
 _REGISTERS = (0, 64, 80, 96, 128)
 # What each kernel allows of a config's tokens and of its tiles' fields. Others have one value.
 _CHOICES: dict[str, dict[str, tuple[int, ...]]] = {
     "portable": {
-        "tokens": _TOKENS,
+        "tokens": (8, 16, 32, 64, 128, 256),
         "rows": (16, 32, 64, 128, 256),
         "depth": (32, 64, 128, 256, 512),
         "stages": tuple(range(1, 9)),
@@ -29,7 +29,7 @@ _CHOICES: dict[str, dict[str, tuple[int, ...]]] = {
         "registers": _REGISTERS,
     },
     "packed": {
-        "tokens": _TOKENS,
+        "tokens": tuple(WIDTHS),
         "rows": (64, 128),
         "depth": (64, 128, 256),
         "stages": tuple(range(2, 9)),
@@ -39,7 +39,7 @@ _CHOICES: dict[str, dict[str, tuple[int, ...]]] = {
         "registers": _REGISTERS,
     },
     "wide": {
-        "tokens": (128,),
+        "tokens": (128, 192),
         "rows": (256,),
         "depth": (128,),
         "stages": (3, 4),
@@ -55,8 +55,8 @@ def find_fault(config: Config, problem: Problem, card: Card) -> str | None:
     if config.kernel not in _CHOICES:
         return f"kernel is {config.kernel!r}; expected one of {tuple(_CHOICES)}"
     kernel, tokens = config.kernel, config.tokens
-    if kernel not in problem.kernels:
-        return None  # the schedule passes it over, as for fp32 calls to a layer tuned in bf16
+    if not problem.takes(config):
+        return None  # the schedule passes it over
     return tile_fault(problem, card, kernel, tokens, config.up, up=True) or tile_fault(
         problem, card, kernel, tokens, config.down, up=False
     )
@@ -73,12 +73,14 @@ def tile_fault(
         if up and tile.stages > 1 and problem.hidden > _MOST_STAGED:
             return f"{tile} stages its token, which can have up to {_MOST_STAGED} columns"
         return f"{tile} has more blocks than warps" if tile.blocks > tile.warps else None
-    sums = tile.rows * tokens
+    sums = tile.rows * (1 << tokens.bit_length() - 1)  # less a second piece, which fits beside
     if kernel == "packed":
         if tile.rows < 16 * tile.warps:
             return f"a tile of {tile.rows} rows is too small for {tile.warps} warps"
         if tile.blocks > 1 and -(-problem.columns(up) // tile.depth) % tile.reach:
             return f"the blocks of {tile} do not end with a whole fetch"
+        if problem.block_scales and tokens.bit_count() > 1:
+            return f"tokens is {tokens}; with blocks of scales, expected a power of two"
         if problem.block_scales and tile.depth > 128:
             return f"{tile} is deeper than a block of scales"
         sums *= 4 if problem.block_scales else 2  # decoding needs half of the registers
@@ -96,7 +98,7 @@ def tile_fault(
 def shared_bytes(problem: Problem, kernel: str, tokens: int, tile: Tile, *, up: bool) -> int:
     """About what a program's stages take. The compiler has the last word."""
     if kernel == "wide":
-        return tile.stages * (48 << 10) + (35 << 10)
+        return tile.stages * (256 + tokens) * 128 + tokens * 256 + (3 << 10)
     columns, gated = problem.columns(up), up and problem.gated
     x = tile.depth * tokens * problem.value_bits // 8
     weights = tile.depth * tile.rows * problem.weight_bits // 8

@@ -42,10 +42,16 @@ class Problem:
     weight_bits: int
     value_bits: int  # of the layer's dtype
     kernels: tuple[str, ...]  # that can run it
+    stepwise: bool = False  # whether the wide kernel would meet scales that change along a row
 
     @property
     def block_scales(self) -> bool:
         return "fp8-block" in self.format
+
+    def takes(self, config: "Config") -> bool:
+        """One tuned file serves calls that can use different kernels, such as bf16 and fp32."""
+        crowded = config.kernel == "wide" and config.tokens == 192 and self.stepwise
+        return config.kernel in self.kernels and not crowded
 
     def columns(self, up: bool) -> int:
         """Of the up projection's weights, or else the down projection's."""

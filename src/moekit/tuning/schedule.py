@@ -33,11 +33,12 @@ class Schedule:
 
     def _choose(self, tokens: int, planned: bool) -> Config:
         kernels = tuple(name for name in self.problem.kernels if name != "token" or not planned)
+        problem = dataclasses.replace(self.problem, kernels=kernels)
         if entries := self.tuned.entries:
             nearest = entries[min(entries, key=lambda count: abs(math.log(count / tokens)))]
-            if nearest.kernel in kernels:
+            if problem.takes(nearest):
                 return nearest
-        return default_config(dataclasses.replace(self.problem, kernels=kernels), self.card, tokens)
+        return default_config(problem, self.card, tokens)
 
 
 def step_of(tokens: int) -> int:

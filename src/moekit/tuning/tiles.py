@@ -63,6 +63,9 @@ def _token_shapes(problem: Problem, card: Card, up: bool) -> Iterator[Tile]:
 
 
 def _wide(problem: Problem, card: Card, tokens: int, up: bool) -> Iterator[Tile]:
+    if tokens > 128:
+        yield from (Tile(256, 128, 3, 4, hints=hints) for hints in range(3 if up else 1))
+        return
     # Shallow tiles are mostly stores, which get the memory of a stage.
     shallow = problem.columns(up) <= 256
     yield Tile(256, 128, 3 if shallow else 4, 4)
@@ -76,6 +79,7 @@ def _packed(problem: Problem, card: Card, tokens: int, up: bool) -> Iterator[Til
     columns, line = problem.columns(up), 1024 // problem.weight_bits  # columns in 128 bytes
     thin = columns <= 2 * line and not up  # such programs take several blocks, to earn their start
     if tokens >= 64:
+        tokens = 64 if tokens == 64 else 128 if tokens < 256 else 256  # which share their tiles
         warps = 8 if tokens * (2 if problem.block_scales else 1) > 128 else 4
         if problem.block_scales:
             yield from (Tile(128, 128, 3, warps, 4 if thin else 1), Tile(128, 128, 3, 8, reach=2))

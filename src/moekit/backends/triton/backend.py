@@ -158,7 +158,8 @@ class TritonBackend(Backend):
         for tokens in range(1, min(max_tokens, self._chunk(top_k, self._dtypes()[0])) + 1):
             live = tokens * layer.local_experts // layer.global_experts
             limits = (tokens == 1, _needs_plan(tokens, live, top_k))
-            sizes.setdefault((step_of(live), variant(tokens, top_k), limits), tokens)
+            planning = variant(tokens, top_k, layer.global_experts)
+            sizes.setdefault((step_of(live), planning, limits), tokens)
         return sorted({*sizes.values(), max_tokens})
 
     def describe(self, top_k: int) -> list[str]:

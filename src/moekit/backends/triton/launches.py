@@ -28,9 +28,6 @@ try:
 except Exception as error:  # Gluon is experimental, and a new release can break it in any way
     UNBUILDABLE |= dict.fromkeys(("token", "packed", "wide"), repr(error))
 
-# One processor routes for the plan. Beyond this, a launch of its own is faster.
-_MOST_FUSED_LOGITS = 4096
-
 
 class Launches:
     """One layer's operands for one `top_k`, as views that are made once."""
@@ -104,10 +101,7 @@ class Launches:
                 return router.as_logits(choice), Routes(None, None, expert_map, self.sizes)
             # A sum's order depends on the kernel that it is compiled into.
             fusable = config.kernel != "token" and not self.layer.options.batch_invariant
-            if (
-                fusable
-                and 0 < variant(tokens, rule.top_k)[2] * rule.num_experts <= _MOST_FUSED_LOGITS
-            ):
+            if fusable and variant(tokens, rule.top_k, rule.num_experts)[1]:
                 logits, choice = router.as_logits(choice), router.empty_routing(choice)
             else:
                 choice = router.route(choice)
@@ -174,7 +168,7 @@ class Launches:
     ) -> None:
         if config.kernel == "wide":
             operands = (self._matrix(source), projection, plan, self._matrix(out))
-            wide.wide_gemm(*operands, tile, self.card.processors)
+            wide.wide_gemm(*operands, config.tokens, tile, self.card.processors)
             return
         assert isinstance(out, torch.Tensor)
         if config.kernel == "packed":

@@ -39,6 +39,8 @@ def problem_of(
         weight_bits=max(_bits(weight) for weight in weights),
         value_bits=8 * dtype.itemsize,
         kernels=("portable", *kernels),
+        stepwise=_GROUP128 in (rows, *_busy_rounding(layer, card, dtype))
+        or any(_in_blocks(weight) for weight in weights),
     )
 
 

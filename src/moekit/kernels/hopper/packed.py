@@ -14,14 +14,13 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from moekit.kernels.decoders import scale_after
 from moekit.kernels.eviction import is_read_once
-from moekit.kernels.hopper.compatibility import async_load
 from moekit.kernels.hopper.epilogue import row_terms, write
 from moekit.kernels.hopper.handover import await_rows, early_rows, hand_over
+from moekit.kernels.hopper.pieces import fetch_tokens, open_pieces
 from moekit.kernels.hopper.pipeline import pipeline_of
 from moekit.kernels.hopper.products import await_products, multiply, zeros
 from moekit.kernels.hopper.stream import (
     Half,
-    copy_layout,
     fetch,
     groups_of,
     keep_rings,
@@ -30,7 +29,7 @@ from moekit.kernels.hopper.stream import (
 )
 from moekit.kernels.overlap import await_previous
 from moekit.kernels.plan import Plan, locate
-from moekit.kernels.projection import Projection, source_rows
+from moekit.kernels.projection import Projection
 from moekit.kernels.tile import Tile
 
 
@@ -38,7 +37,7 @@ from moekit.kernels.tile import Tile
 def _multiply(
     totals: gl.tuple,
     runs: gl.tuple,
-    x: gl.shared_memory_descriptor,
+    x: gl.tuple,
     layout: gl.constexpr,
     pipeline: gl.constexpr,
 ) -> gl.tuple:
@@ -62,7 +61,7 @@ def _block_scale(half: Half, skipped: gl.tensor, start: gl.tensor) -> gl.tensor:
 def _step(
     totals: gl.tuple,
     halves: gl.tuple,
-    x: gl.shared_memory_descriptor,
+    x: gl.tuple,
     at: gl.tuple,
     blocks: gl.constexpr,
     pipeline: gl.constexpr,
@@ -70,7 +69,7 @@ def _step(
     """Some `blocks` of the fetch that began at column `start`."""
     slot, skipped, start = at
     layout: gl.constexpr = halves[0].matrix.layout
-    runs = read(halves, slot, start, blocks, x.dtype)
+    runs = read(halves, slot, start, blocks, x[0].dtype)
     if layout.scaled_after and layout.group_columns:
         start += 64 * blocks.start
         scales = (_block_scale(halves[0], skipped, start), _block_scale(halves[1], skipped, start))
@@ -81,22 +80,6 @@ def _step(
     else:
         totals = _multiply(totals, runs, x, layout, pipeline)
     return totals
-
-
-@gluon.jit
-def _fetch_tokens(
-    stage: gl.shared_memory_descriptor,
-    source: gl.tensor,
-    count: gl.tensor,
-    start: gl.tensor,
-    columns: gl.constexpr,
-) -> None:
-    token = gl.arange(0, stage.shape[0], gl.SliceLayout(1, source.type.layout))[:, None]
-    within = gl.arange(0, stage.shape[1], gl.SliceLayout(0, source.type.layout))[None, :]
-    live = token < gl.where(start < columns, count, 0)
-    if columns % stage.shape[1]:
-        live &= start + within < columns
-    async_load(stage, source + start, live)
 
 
 @gluon.jit
@@ -137,7 +120,6 @@ def _run_tile(
     pipeline: gl.constexpr,
 ) -> None:
     first, count, early = place
-    tokens: gl.constexpr = triton.next_power_of_2(width)
     tile: gl.constexpr = pipeline.tile
     columns: gl.constexpr = projection.weights.layout.columns
     steps: gl.constexpr = pipeline.steps
@@ -145,8 +127,6 @@ def _run_tile(
     ahead: gl.constexpr = pipeline.ahead
     stages: gl.constexpr = pipeline.stages
     slots: gl.constexpr = pipeline.slots
-    swizzled: gl.constexpr = gl.NVMMASharedLayout(128, 16)
-    x = gl.allocate_shared_memory(source.dtype.element_ty, [stages, tokens, tile.depth], swizzled)
 
     runs = 1
     if tile.blocks > 1:
@@ -156,13 +136,10 @@ def _run_tile(
         _fetch_weights(halves, index, gl.to_tensor(index), runs, pipeline)
     if projection.activation is None:
         await_rows(plan, early, first, columns)  # the weights above have started to move
-    copy: gl.constexpr = copy_layout(tile.depth, 8, tile.warps)
-    token = gl.arange(0, tokens, gl.SliceLayout(1, copy))[:, None]
-    within = gl.arange(0, tile.depth, gl.SliceLayout(0, copy))[None, :]
-    source += source_rows(projection, plan, first + token, token < count) * columns + within
+    pieces = open_pieces(source, projection, plan, (first, count), width, pipeline)
     for index in gl.static_range(ahead):
         if index < steps:
-            _fetch_tokens(x.index(index), source, count, index * tile.depth, columns)
+            fetch_tokens(pieces, index, index * tile.depth, columns)
         async_copy.commit_group()
 
     span: gl.constexpr = reach * tile.depth
@@ -172,14 +149,15 @@ def _run_tile(
     for run in range(runs):
         skipped = run * pipeline.outputs
         terms = (row_terms(halves[0], skipped), row_terms(halves[1], skipped))
-        totals = zeros(tile.rows, width)
+        totals = [zeros(tile.rows, piece[0].shape[1]) for piece in pieces]
         # The whole fetches, then the blocks that are left over.
         for last in gl.static_range(2):
             for turn in range(whole * last, whole + last):
                 for part in gl.static_range(steps - whole * reach if last else reach):
                     async_copy.wait_group(ahead - 1)
+                    x = [piece[0].index(stage) for piece in pieces]
                     totals = _step(
-                        *(totals, halves, x.index(stage), (slot, skipped, turn * span)),
+                        *(totals, halves, x, (slot, skipped, turn * span)),
                         *(_blocks(part, tile.depth, columns % span if last else span), pipeline),
                     )
                     if ahead < steps:
@@ -187,7 +165,7 @@ def _run_tile(
                         if tile.blocks > 1:
                             wraps = (start >= steps) & (run + 1 < runs)
                             start = gl.where(wraps, start - steps, start)
-                        _fetch_tokens(x.index(free), source, count, start * tile.depth, columns)
+                        fetch_tokens(pieces, free, start * tile.depth, columns)
                     if part == reach - 1:
                         if slots < tile.blocks * fetches:
                             later = run * fetches + turn + slots
@@ -197,23 +175,23 @@ def _run_tile(
                     stage, free = _next(stage, stages), _next(free, stages)
         totals = await_products(totals, 0)
         if tile.blocks == 1:
-            _release(halves, x)
-        for piece in gl.static_range(len(totals)):
-            before = piece * totals[0].shape[1]
-            rows = (first + before, count - before, skipped)
-            write(totals[piece], projection, plan, halves, terms, out, rows)
+            _release(halves, pieces)
+        for index in gl.static_range(len(pieces)):
+            rows = pieces[index][2:] + (skipped,)
+            write(totals[index], projection, plan, halves, terms, out, rows)
     if tile.blocks > 1:
-        _release(halves, x)
+        _release(halves, pieces)
     if projection.activation is not None:
         left = projection.weights.layout.rows - halves[0].first
         hand_over(plan, early, first, gl.minimum(left, tile.blocks * pipeline.outputs))
 
 
 @gluon.jit
-def _release(halves: gl.tuple, x: gl.shared_memory_descriptor) -> None:
+def _release(halves: gl.tuple, pieces: gl.tuple) -> None:
     """Stores reuse this memory, which must stay reserved until the last copies land."""
     async_copy.wait_group(0)
-    x._keep_alive()
+    for index in gl.static_range(len(pieces)):
+        pieces[index][0]._keep_alive()
     keep_rings(halves[0])
     keep_rings(halves[1])
 

@@ -4,6 +4,20 @@ from dataclasses import dataclass
 
 from moekit.kernels.tile import Tile
 
+# For each tile size, the token counts that a tile is rounded up to. Each is a copy of the kernel's
+# code. Below 64 tokens time goes to decoding, so a width between two powers of two gains little.
+WIDTHS = {
+    8: (8,),
+    16: (8, 16),
+    32: (16, 32),
+    64: (16, 32, 64),
+    96: (32, 64, 80, 96),
+    128: (32, 64, 96, 128),
+    144: (32, 64, 96, 128, 144),
+    256: (64, 128, 256),
+    272: (64, 128, 256, 272),
+}
+
 
 @dataclass(frozen=True)
 class Pipeline:
@@ -29,7 +43,7 @@ def pipeline_of(
     steps, pending, registers = -(-columns // tile.depth), 0, None
     if tokens >= 64 and tile.stages > 2 and not stepwise:
         # Each holds its weights' registers. Short of those, ptxas runs every WGMMA alone.
-        pending = 1 if tile.rows > 16 * tile.warps else 3
+        pending = 1 if tile.rows > 16 * tile.warps else 2
         if tokens == 64 and tile.stages * tile.depth <= 256 and tile.warps == 4:
             registers = 168  # for a third program on a processor, as shared memory allows
     # With WGMMAs pending, the stage just multiplied is still being read and cannot be refilled.
@@ -37,10 +51,7 @@ def pipeline_of(
     fetches = tile.blocks * -(-steps // tile.reach)
     slots = min(fetches, -(-(ahead - 1) // tile.reach) + 1)
     outputs = tile.rows // 2 if gated else tile.rows
-    # Below 64 tokens time goes to decoding, so a width between two powers of two would gain little.
-    widths = [tokens // 4] * (tokens >= 64) + [tokens // 2] * (tokens >= 16) + [tokens]
-    if tokens == 128 and not stepwise:
-        widths.insert(2, 96)
+    widths = [width for width in WIDTHS[tokens] if not stepwise or width.bit_count() == 1]
     stages = min(steps, tile.stages)
     # With WGMMAs pending, ptxas would run those of a longer batch one at a time.
     batch = 1 if pending else 64 * tile.warps // tile.rows

@@ -4,7 +4,6 @@ Weights are WGMMA's left operand, the only one that may come from registers. Tok
 one, so a tile can be as narrow as 8. A thread's two rows of an operand come from the tile's halves.
 """
 
-import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
@@ -47,15 +46,9 @@ def _decode(
 
 
 @gluon.jit
-def zeros(rows: gl.constexpr, width: gl.constexpr) -> gl.tuple:
-    """Sums for `width` tokens, in pieces whose sizes are powers of two."""
-    if width == 0:
-        totals = ()
-    else:
-        size: gl.constexpr = triton.next_power_of_2(width + 1) // 2
-        mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, size, 16])
-        totals = (gl.full([rows, size], 0.0, gl.float32, mma),) + zeros(rows, width - size)
-    return totals
+def zeros(rows: gl.constexpr, tokens: gl.constexpr) -> gl.tensor:
+    mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, tokens, 16])
+    return gl.full([rows, tokens], 0.0, gl.float32, mma)
 
 
 @gluon.jit
@@ -69,16 +62,16 @@ def await_products(totals: gl.tuple, pending: gl.constexpr) -> gl.tuple:
 def multiply(
     totals: gl.tuple,
     runs: gl.tuple,
-    x: gl.shared_memory_descriptor,
+    x: gl.tuple,
     layout: gl.constexpr,
     index: gl.constexpr,
     batch: gl.constexpr,
 ) -> gl.tuple:
-    """Start a step's `index`th batch."""
+    """Start a step's `index`th batch, for each piece of the tokens."""
     rows: gl.constexpr = totals[0].shape[0]
     start: gl.constexpr = index * batch
     halves = (runs[start // 4 * 2], runs[start // 4 * 2 + 1])
-    weights = _decode(halves, start % 4 * 2, 2 * batch, 1, layout, x.dtype)
+    weights = _decode(halves, start % 4 * 2, 2 * batch, 1, layout, x[0].dtype)
     # This only names the registers as an operand; no data moves.
     weights = weights.reshape(rows // 16, 8, 4, 2, 2, 2 * batch)
     weights = weights.permute(0, 4, 1, 5, 2, 3).reshape(rows, 16 * batch)
@@ -86,7 +79,6 @@ def multiply(
     for piece in gl.static_range(len(totals)):
         total = totals[piece]
         operand = gl.convert_layout(weights, gl.DotOperandLayout(0, total.type.layout, 2), True)
-        tokens = x.slice(piece * totals[0].shape[1], total.shape[1]).permute((1, 0))
-        tokens = tokens.slice(16 * start, 16 * batch)
+        tokens = x[piece].permute((1, 0)).slice(16 * start, 16 * batch)
         started += (hopper.warpgroup_mma(operand, tokens, total, is_async=True),)
     return started

@@ -1,4 +1,4 @@
-"""The ring of shared-memory stages between the wide kernel's producer and its two consumers."""
+"""The ring of shared-memory stages between the wide kernel's producer and its consumers."""
 
 from typing import NamedTuple
 
@@ -9,11 +9,9 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from moekit.kernels.hopper.compatibility import barrier, reinterpret
 
-TOKENS = gl.constexpr(128)  # of a tile: 64 for each consumer
-
 
 class Ring(NamedTuple):
-    x: gl.shared_memory_descriptor  # [stages, 128, 128 bytes]
+    x: gl.shared_memory_descriptor  # [consumers * stages, 64, 128 bytes]
     weights: gl.shared_memory_descriptor  # [2 * stages, 128, 128 bytes]: a tile's two halves
     x_scales: gl.shared_memory_descriptor
     weight_scales: gl.shared_memory_descriptor
@@ -35,13 +33,15 @@ def view(
 
 
 @gluon.jit
-def open_ring(dtype: gl.constexpr, stages: gl.constexpr, arrivals: gl.constexpr) -> Ring:
+def open_ring(
+    dtype: gl.constexpr, stages: gl.constexpr, consumers: gl.constexpr, arrivals: gl.constexpr
+) -> Ring:
     depth: gl.constexpr = 1024 // dtype.primitive_bitwidth
     flat: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     ring = Ring(
-        gl.allocate_shared_memory(dtype, [stages, TOKENS, depth], swizzled(dtype)),
+        gl.allocate_shared_memory(dtype, [consumers * stages, 64, depth], swizzled(dtype)),
         gl.allocate_shared_memory(dtype, [2 * stages, 128, depth], swizzled(dtype)),
-        gl.allocate_shared_memory(gl.float32, [stages, TOKENS], flat),
+        gl.allocate_shared_memory(gl.float32, [stages, 128], flat),
         gl.allocate_shared_memory(gl.float32, [2 * stages, 1], flat),
         gl.allocate_shared_memory(gl.int32, [stages, 4], flat),
         gl.allocate_shared_memory(gl.int64, [stages, 1], mbarrier.MBarrierLayout()),
@@ -49,30 +49,38 @@ def open_ring(dtype: gl.constexpr, stages: gl.constexpr, arrivals: gl.constexpr)
     )
     for stage in gl.static_range(stages):
         mbarrier.init(ring.full.index(stage), arrivals)
-        mbarrier.init(ring.empty.index(stage), 2)
+        mbarrier.init(ring.empty.index(stage), consumers)
     hopper.fence_async_shared()
     return ring
 
 
 @gluon.jit
+def _stage_of(ring: Ring, step: gl.tensor) -> gl.tuple:
+    """And the parity of its lap. A signed division would hold up each stage's first product."""
+    step = step.to(gl.uint32)
+    stages: gl.constexpr = ring.full.shape[0]
+    return (step % stages).to(gl.int32), (step // stages & 1).to(gl.int32)
+
+
+@gluon.jit
 def await_empty(ring: Ring, step: gl.tensor) -> gl.tensor:
-    stage, lap = step % ring.full.shape[0], step // ring.full.shape[0]
-    mbarrier.wait(ring.empty.index(stage), lap & 1 ^ 1)
+    stage, parity = _stage_of(ring, step)
+    mbarrier.wait(ring.empty.index(stage), parity ^ 1)
     return stage
 
 
 @gluon.jit
 def await_full(ring: Ring, step: gl.tensor) -> gl.tensor:
-    stage, lap = step % ring.full.shape[0], step // ring.full.shape[0]
-    mbarrier.wait(ring.full.index(stage), lap & 1)
+    stage, parity = _stage_of(ring, step)
+    mbarrier.wait(ring.full.index(stage), parity)
     return stage
 
 
 @gluon.jit
-def release(ring: Ring, step: gl.tensor, really: gl.tensor) -> None:
+def release(ring: Ring, step: gl.tensor, really: gl.tensor = True) -> None:
     # One thread arrives for the warpgroup, so all four warps must be done with the stage.
     barrier()
-    mbarrier.arrive(ring.empty.index(step % ring.full.shape[0]), pred=really)
+    mbarrier.arrive(ring.empty.index(_stage_of(ring, step)[0]), pred=really)
 
 
 @gluon.jit

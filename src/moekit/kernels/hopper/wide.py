@@ -1,8 +1,8 @@
 """The grouped GEMM for many tokens, where both operands are 16-bit or both are FP8.
 
-One persistent program a processor computes tiles of 128 tokens by 256 weight rows. A producer
-warpgroup fills a ring of stages, and two consumer warpgroups take 64 tokens each. No barrier joins
-the two, so one scales its FP8 sums while the other uses the tensor cores. The 256 rows are two
+One persistent program a processor computes tiles of 128 or 192 tokens by 256 weight rows. A
+producer warpgroup fills a ring of stages, and consumer warpgroups take 64 tokens each. No barrier
+joins those, so one scales its FP8 sums while another uses the tensor cores. The 256 rows are two
 halves: gate and up, or two neighbouring runs of one matrix. TMA reads zeros past a matrix's edges.
 """
 
@@ -24,12 +24,10 @@ from moekit.kernels.eviction import evict
 from moekit.kernels.hopper.compatibility import (
     async_load,
     barrier,
-    reinterpret,
     tma_load,
     tma_store,
 )
 from moekit.kernels.hopper.ring import (
-    TOKENS,
     Ring,
     announce,
     await_empty,
@@ -40,6 +38,7 @@ from moekit.kernels.hopper.ring import (
     swizzled,
     view,
 )
+from moekit.kernels.hopper.sums import mma_layout, sum_halves, sum_stepwise, sum_whole
 from moekit.kernels.operands import Matrix
 from moekit.kernels.overlap import await_previous
 from moekit.kernels.plan import Plan, locate
@@ -48,7 +47,7 @@ from moekit.kernels.quantize import LARGEST_E4M3, SMALLEST_MAXIMUM, largest_magn
 from moekit.kernels.tile import Tile
 
 # Unused rows in front of the plan's keep `_ragged`'s coordinates from going negative.
-FIRST_ROW = TOKENS.value
+FIRST_ROW = 64
 
 
 class _Job(NamedTuple):
@@ -56,20 +55,23 @@ class _Job(NamedTuple):
     projection: Projection
     plan: Plan
     out: Matrix
+    consumers: Any  # constexpr
     stepwise: Any  # constexpr: whether a scale changes from one stage to the next
     copies: Any  # constexpr: whether a stage waits for cp.async, from each producer thread
     paired: Any  # constexpr: whether stages start in twos, which asks memory for longer runs
     hints: Any  # constexpr: as in `Tile`
 
 
-@gluon.constexpr_function
-def _mma_layout(columns: int, dtype: gl.dtype) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // dtype.primitive_bitwidth])
-
-
 @gluon.jit
 def _first_row(projection: Projection, column: gl.tensor, half: gl.constexpr) -> gl.tensor:
     return column * 128 if projection.gated else column * 256 + half * 128
+
+
+@gluon.jit
+def _clipped(row: gl.tensor, rows: gl.tensor, column: gl.tensor) -> gl.tuple:
+    """The coordinates of up to 64 `rows` in a `_ragged` map."""
+    rows = gl.minimum(rows, 64)
+    return row + rows - 64, 64 - rows, column
 
 
 @gluon.jit
@@ -104,12 +106,15 @@ def _load_tile(ring: Ring, step: gl.tensor, job: _Job, maps: gl.tuple, place: gl
     vector: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
     gather: gl.constexpr = gl.BlockedLayout([1, depth // 8], [4, 8], [4, 1], [1, 0])
     if up:
-        lane = gl.arange(0, TOKENS, gl.SliceLayout(1, gather))[:, None]
+        lane = gl.arange(0, 64, gl.SliceLayout(1, gather))[:, None]
         within = gl.arange(0, depth, gl.SliceLayout(0, gather))[None, :]
-        gathered = source_rows(job.projection, job.plan, row + lane, lane < rows) * columns + within
+        gathered = ()
+        for first in gl.static_range(0, 64 * job.consumers, 64):
+            token = source_rows(job.projection, job.plan, row + first + lane, lane < rows - first)
+            gathered += (token * columns + within,)
     if job.source.layout.group_columns:
         # Padding repeats the last row's scale: it needs no mask and is never stored.
-        scaled = row + gl.minimum(gl.arange(0, TOKENS, vector), rows - 1)
+        scaled = row + gl.minimum(gl.arange(0, 128, vector), rows - 1)
         scaled = (
             source_rows(job.projection, job.plan, scaled, scaled >= 0)
             * job.source.layout.scale_strides[1]
@@ -120,22 +125,26 @@ def _load_tile(ring: Ring, step: gl.tensor, job: _Job, maps: gl.tuple, place: gl
             await_empty(ring, step + (k | 1))
         stage = await_empty(ring, step + k)
         full = ring.full.index(stage)
-        mbarrier.expect(full, 128 * (256 if up else 256 + TOKENS))
+        mbarrier.expect(full, 128 * (256 if up else 256 + 64 * job.consumers))
         left, right = _first_row(job.projection, column, 0), _first_row(job.projection, column, 1)
         _load_half(ring, 2 * stage, job.projection.gate, maps[0], (expert, left, k), job.hints)
         _load_half(
             ring, 2 * stage + 1, job.projection.weights, maps[1], (expert, right, k), job.hints
         )
-        if up:
-            live = lane < rows
-            if columns % depth:
-                live &= k * depth + within < columns
-            evict("last", job.hints > 1)
-            async_load(ring.x.index(stage), job.source.data + k * depth + gathered, live)
-            evict("as usual", job.hints > 1)
-        else:
-            target = view(ring.x.index(stage), [1, TOKENS, depth], 3)
-            tma_load(maps[2], [row + rows - TOKENS, TOKENS - rows, k * depth], full, target)
+        # Hidden from LLVM, which would keep each row's offset in 64 bits, and the producer spill.
+        start = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [k], gl.int32, True, 1) * depth
+        evict("last", up and job.hints > 1)
+        for who in gl.static_range(job.consumers):
+            target = ring.x.index(job.consumers * stage + who)
+            if up:
+                live = lane < rows - 64 * who
+                if columns % depth:
+                    live &= start + within < columns
+                async_load(target, job.source.data + (gathered[who] + start), live)
+            else:
+                at = _clipped(row + 64 * who, gl.maximum(rows - 64 * who, 0), k * depth)
+                tma_load(maps[2], at, full, view(target, [1, 64, depth], 3))
+        evict("as usual", up and job.hints > 1)
         if job.source.layout.group_columns:
             async_load(ring.x_scales.index(stage), job.source.scale + k + scaled)
         if job.copies:
@@ -145,21 +154,22 @@ def _load_tile(ring: Ring, step: gl.tensor, job: _Job, maps: gl.tuple, place: gl
 @gluon.jit
 def _produce(ring: Ring, job: _Job, maps: gl.tuple, column_tiles: gl.constexpr) -> None:
     plan = job.plan
+    tokens: gl.constexpr = 64 * job.consumers
     steps: gl.constexpr = triton.cdiv(job.source.layout.columns, ring.x.shape[2])
     counter = plan.counters + (1 if job.projection.activation is None else 2)
     total = gl.load(plan.counters) * column_tiles
     step, work = 0, gl.program_id(0)
-    place = locate(plan, gl.maximum(gl.minimum(work, total - 1), 0), column_tiles, TOKENS)
+    place = locate(plan, gl.maximum(gl.minimum(work, total - 1), 0), column_tiles, tokens)
     while work < total:
         if steps > 1:
             _load_tile(ring, step, job, maps, place)
             # Claiming at the last moment starts tiles that share operands together, for L2.
             work = gl.num_programs(0) + gl.atomic_add(counter, 1, sem="relaxed")
-            place = locate(plan, gl.minimum(work, total - 1), column_tiles, TOKENS)
+            place = locate(plan, gl.minimum(work, total - 1), column_tiles, tokens)
         else:
             # One stage cannot hide the latency of a claim.
             work += gl.num_programs(0)
-            following = locate(plan, gl.minimum(work, total - 1), column_tiles, TOKENS)
+            following = locate(plan, gl.minimum(work, total - 1), column_tiles, tokens)
             _load_tile(ring, step, job, maps, place)
             place = following
         step += steps
@@ -168,73 +178,6 @@ def _produce(ring: Ring, job: _Job, maps: gl.tuple, column_tiles: gl.constexpr) 
     mbarrier.arrive(full)
     if job.copies:
         async_copy.mbarrier_arrive(full, increment_count=False)
-
-
-@gluon.jit
-def _accumulate(ring: Ring, step: gl.tensor, steps: gl.constexpr, who: gl.constexpr) -> gl.tuple:
-    stages: gl.constexpr = ring.full.shape[0]
-    depth: gl.constexpr = ring.x.shape[2]
-    total = gl.zeros([64, 256], gl.float32, _mma_layout(256, ring.x.dtype))
-    for k in range(steps):
-        stage = await_full(ring, step + k)
-        x = view(ring.x, [2 * stages, 64, depth], 2).index(2 * stage + who)
-        weights = view(ring.weights, [stages, 256, depth], 2).index(stage).permute((1, 0))
-        total = hopper.warpgroup_mma_wait(
-            1, [hopper.warpgroup_mma(x, weights, total, is_async=True)]
-        )
-        release(ring, step + k + stages - 1, k > 0)
-    total = hopper.warpgroup_mma_wait(0, [total])
-    release(ring, step + steps - 1, True)
-    left, right = gl.split(total.reshape(64, 2, 128).permute(0, 2, 1))
-    half: gl.constexpr = _mma_layout(128, ring.x.dtype)
-    return gl.convert_layout(left, half, True), gl.convert_layout(right, half, True)
-
-
-@gluon.jit
-def _promote(total: gl.tensor, partial: gl.tensor, scale: gl.tensor) -> gl.tensor:
-    # Impure, or LLVM sinks these below the next WGMMA, which then needs 64 more registers.
-    return gl.inline_asm_elementwise(
-        "fma.rn.f32 $0, $1, $2, $3;",
-        "=f,f,f,f",
-        [partial, scale[:, None], total],
-        gl.float32,
-        False,
-        1,
-    )
-
-
-@gluon.jit
-def _accumulate_stepwise(
-    ring: Ring, step: gl.tensor, job: _Job, steps: gl.constexpr, who: gl.constexpr
-) -> gl.tuple:
-    """The halves take turns in one partial accumulator: 128 + 64 registers a thread."""
-    stages: gl.constexpr = ring.full.shape[0]
-    mma: gl.constexpr = _mma_layout(128, ring.x.dtype)
-    per_row: gl.constexpr = gl.SliceLayout(1, mma)
-    flat: gl.constexpr = ring.x_scales.layout
-    x_scales = reinterpret(ring.x_scales, [2 * stages, 64], flat)
-    left = gl.zeros([64, 128], gl.float32, mma)
-    right, partial = left, left
-    for k in range(steps):
-        stage = await_full(ring, step + k)
-        x = view(ring.x, [2 * stages, 64, 128], 2).index(2 * stage + who)
-        weights = ring.weights.index(2 * stage).permute((1, 0))
-        pending = hopper.warpgroup_mma(x, weights, partial, use_acc=False, is_async=True)
-        left_scale = gl.full([64], 1.0, gl.float32, per_row)
-        if job.source.layout.group_columns:
-            left_scale = x_scales.index(2 * stage + who).load(per_row)
-        right_scale = left_scale
-        if job.projection.weights.layout.group_columns:
-            left_scale *= ring.weight_scales.index(2 * stage).load(per_row)
-            right_scale *= ring.weight_scales.index(2 * stage + 1).load(per_row)
-        partial = hopper.warpgroup_mma_wait(0, [pending])
-        left = _promote(left, partial, left_scale)
-        weights = ring.weights.index(2 * stage + 1).permute((1, 0))
-        pending = hopper.warpgroup_mma(x, weights, partial, use_acc=False, is_async=True)
-        partial = hopper.warpgroup_mma_wait(0, [pending])
-        release(ring, step + k, True)
-        right = _promote(right, partial, right_scale)
-    return left, right
 
 
 @gluon.jit
@@ -277,7 +220,7 @@ def _store(
     buffer.store(values)
     hopper.fence_async_shared()
     barrier()
-    tma_store(out_map, [row + rows - 64, 64 - rows, column], view(buffer, [1, 64, 128], 3))
+    tma_store(out_map, _clipped(row, rows, column), view(buffer, [1, 64, 128], 3))
 
 
 @gluon.jit
@@ -289,7 +232,7 @@ def _consume(
     who: gl.constexpr,
 ) -> None:
     steps: gl.constexpr = triton.cdiv(job.source.layout.columns, ring.x.shape[2])
-    lane = gl.arange(0, 64, gl.SliceLayout(1, _mma_layout(128, ring.x.dtype)))[:, None]
+    lane = gl.arange(0, 64, gl.SliceLayout(1, mma_layout(128, ring.x.dtype)))[:, None]
     step = 0
     place = receive(ring, step)
     while place[3] > 0:
@@ -298,20 +241,23 @@ def _consume(
             # An idle consumer still follows the ring: a parity wait cannot skip laps.
             for k in range(steps):
                 await_full(ring, step + k)
-                release(ring, step + k, True)
+                release(ring, step + k)
         else:
             factor = input_weight(job.projection, job.plan, row + lane, lane < rows)
             if job.source.scale is not None and not job.source.layout.group_columns:
                 token = source_rows(job.projection, job.plan, row + lane, lane < rows)
                 factor *= scale_after(job.source, 0, token, lane < rows, 0)
+            first = _first_row(job.projection, column, 0)
+            second = _first_row(job.projection, column, 1)
+            layout: gl.constexpr = job.projection.weights.layout
+            both = job.projection.gated or (layout.rows - 1) % 256 >= 128 or second < layout.rows
             if job.stepwise:
-                left, right = _accumulate_stepwise(ring, step, job, steps, who)
+                grouped: gl.constexpr = job.source.layout.group_columns
+                left, right = sum_stepwise(ring, step, steps, who, grouped, layout.group_columns)
+            elif job.consumers == 3:
+                left, right = sum_halves(ring, step, steps, who, both)
             else:
-                left, right = _accumulate(ring, step, steps, who)
-            first, second = (
-                _first_row(job.projection, column, 0),
-                _first_row(job.projection, column, 1),
-            )
+                left, right = sum_whole(ring, step, steps, who)
             left = _finish(left, job.projection.gate, place[0], first, factor)
             right = _finish(right, job.projection.weights, place[0], second, factor)
             if job.projection.gated:
@@ -338,22 +284,36 @@ def _wide_gemm(
     column_tiles: gl.constexpr,
     stages: gl.constexpr,
 ) -> None:
-    ring = open_ring(left_map.dtype, stages, 129 if job.copies else 1)
-    # A shallow ring leaves room to stage a tile's second half while its first is stored.
-    shape: gl.constexpr = [2 if stages < 4 and not job.projection.gated else 1, 64, 128]
+    ring = open_ring(left_map.dtype, stages, job.consumers, 129 if job.copies else 1)
+    # Two consumers and a shallow ring leave room to stage a second half while the first is stored.
+    roomy: gl.constexpr = stages * job.consumers < 8 and not job.projection.gated
+    shape: gl.constexpr = [2 if roomy else 1, 64, 128]
     first = gl.allocate_shared_memory(out_map.dtype, shape, swizzled(out_map.dtype))
     second = gl.allocate_shared_memory(out_map.dtype, shape, swizzled(out_map.dtype))
     await_previous()
-    # The three warpgroups launch with 168 registers a thread and trade them to 232, 232 and 40.
-    gl.warp_specialize(
-        [
-            (_consume, (ring, job, out_map, first, gl.constexpr(0))),
-            (_consume, (ring, job, out_map, second, gl.constexpr(1))),
-            (_produce, (ring, job, (left_map, right_map, source_map), column_tiles)),
-        ],
-        [4, 4],
-        [232, 40],
-    )
+    # The warpgroups launch with equal shares of the registers, and the producer gives most away.
+    if job.consumers == 2:
+        gl.warp_specialize(
+            [
+                (_consume, (ring, job, out_map, first, gl.constexpr(0))),
+                (_consume, (ring, job, out_map, second, gl.constexpr(1))),
+                (_produce, (ring, job, (left_map, right_map, source_map), column_tiles)),
+            ],
+            [4, 4],
+            [232, 40],
+        )
+    else:
+        third = gl.allocate_shared_memory(out_map.dtype, shape, swizzled(out_map.dtype))
+        gl.warp_specialize(
+            [
+                (_consume, (ring, job, out_map, first, gl.constexpr(0))),
+                (_consume, (ring, job, out_map, second, gl.constexpr(1))),
+                (_consume, (ring, job, out_map, third, gl.constexpr(2))),
+                (_produce, (ring, job, (left_map, right_map, source_map), column_tiles)),
+            ],
+            [4, 4, 4],
+            [160, 160, 32],
+        )
 
 
 @functools.cache
@@ -376,22 +336,28 @@ def _ragged(matrix: torch.Tensor, rows: int, columns: int) -> TensorDescriptor:
 
 
 def wide_gemm(
-    source: Matrix, projection: Projection, plan: Plan, out: Matrix, tile: Tile, processors: int
+    source: Matrix,
+    projection: Projection,
+    plan: Plan,
+    out: Matrix,
+    tokens: int,
+    tile: Tile,
+    processors: int,
 ) -> None:
     """`tile`'s rows, depth and warps are fixed. An FP8 `out` has one scale, or one for 128."""
     depth = 128 // source.data.element_size()
     halves = (projection.gate, projection.weights)
     stepwise = any(matrix.layout.value.group_columns for matrix in (source, projection.weights))
     copies = stepwise or projection.activation is not None
-    constants = (stepwise, copies, tile.reach > 1, tile.hints)
+    constants = (tokens // 64, stepwise, copies, tile.reach > 1, tile.hints)
     _wide_gemm[(processors,)](
         _Job(source, projection, plan, out, *map(tl.constexpr, constants)),
         *(_map(half.data, half.data.shape, half.data.stride(), 128, depth) for half in halves),
-        _ragged(source.data, TOKENS.value, depth) if projection.activation is None else None,
+        _ragged(source.data, 64, depth) if projection.activation is None else None,
         _ragged(out.data, 64, 128),
         triton.cdiv(out.data.shape[1], 128 if projection.gated else 256),
         tile.stages,
         num_warps=4,
-        maxnreg=168,
+        maxnreg=168 if tokens == 128 else 128,
         launch_pdl=True,
     )
