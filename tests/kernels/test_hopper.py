@@ -148,11 +148,16 @@ def test_what_lies_between_rows_of_scales_is_not_read():
     assert error_of(weights, x, routes, config("packed", 8, (64, 256, 3, 4))) < 1e-2
 
 
-@pytest.mark.parametrize("tokens", [8, 300])
-def test_overlapping_launches_give_the_bits_of_calls_made_one_at_a_time(tokens):
+@pytest.mark.parametrize("tokens", [8, 300, 1500])
+@pytest.mark.parametrize(
+    ("format", "chosen"),
+    [("nvfp4", config("packed", 8, (64, 256, 3, 4))), ("fp8-block", WIDE), (None, WIDER)],
+    ids=["packed", "wide", "wider"],
+)
+def test_overlapping_launches_give_the_bits_of_calls_made_one_at_a_time(format, chosen, tokens):
     """A graph leaves no gap between launches, so a row that was read early would be another's."""
-    experts = build("triton", random_weights(64, 2048, 512, format="nvfp4", device="cuda"))
-    chosen, router = config("packed", 8, (64, 256, 3, 4)), Router(64, 6)
+    weights = random_weights(64, 2048, 512, format=format, device="cuda")
+    experts, router = build("triton", weights, input_format="auto"), Router(64, 6)
     calls = [
         (tokens_of(tokens, 2048, "cuda"), router._scores(torch.randn(tokens, 64).cuda(), None))
         for _ in range(8)

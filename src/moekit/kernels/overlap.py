@@ -17,20 +17,21 @@ from moekit.kernels import hooks  # noqa: F401 (here, as every kernel imports th
 
 
 @triton.jit
-def _control(instructions: tl.constexpr) -> None:
+def instruct(instructions: tl.constexpr) -> None:
+    """From Hopper on. They have to name `$0`, which is a result that nothing reads."""
     if cuda_capability_geq(9, 0):
         tl.inline_asm_elementwise(instructions, "=r", [], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
 def await_previous() -> None:
-    _control("griddepcontrol.wait; griddepcontrol.launch_dependents; // $0")
+    instruct("griddepcontrol.wait; griddepcontrol.launch_dependents; // $0")
 
 
 @triton.jit
 def start_next() -> None:
     """Without waiting. The next kernel may then rely only on what this one could at its start."""
-    _control("griddepcontrol.launch_dependents; // $0")
+    instruct("griddepcontrol.launch_dependents; // $0")
 
 
 @functools.cache

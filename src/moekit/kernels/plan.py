@@ -18,6 +18,7 @@ from moekit.kernels.router import Logits, route_tokens
 
 # An expert's tiles run in bands of this many, whose rows stay in L2 while the weights pass once.
 _BAND = tl.constexpr(16)
+DOWN_CLAIMS, UP_CLAIMS, REPORTS = map(tl.constexpr, (1, 2, 3))  # places in `Plan.counters`
 _ROUTED = tl.constexpr(8)  # tokens a program, one for each warp
 # A thread each. With more, Triton takes shared memory, and a processor that is still ranking cannot
 # make room for it: the programs then crowd onto a few.
@@ -50,7 +51,7 @@ class Plan(NamedTuple):
     pair_of_row: Any
     row_of_pair: Any  # -1 for a hole
     tiles: Any  # [most tiles, 4]: the expert, and its band's first tile, first row and rows
-    counters: Any  # the number of tiles, then a zero for each GEMM that claims work from a counter
+    counters: Any  # the number of tiles, then zeros: for the claims of each GEMM, and for reports
     finished: Any  # a zero at each tile's first row, for `hopper.handover`
 
 

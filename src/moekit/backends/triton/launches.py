@@ -71,7 +71,9 @@ class Launches:
             torch.empty, rows, layer.hidden_size, dtype=x.dtype, device=x.device
         )
         # Where the projections overlap, the outputs must not be given the tokens' memory.
-        overlap = config.kernel == "packed" and handover.early_rows(plan, config.tokens) is not None
+        overlap = config.kernel == "wide" or (
+            config.kernel == "packed" and handover.early_rows(plan, config.tokens) is not None
+        )
         outputs = allocate() if overlap else None
         hidden = self._hidden(x, up, plan, rows, config, hidden_format)
         del x, cargo

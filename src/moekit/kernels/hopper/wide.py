@@ -27,6 +27,7 @@ from moekit.kernels.hopper.compatibility import (
     tma_load,
     tma_store,
 )
+from moekit.kernels.hopper.handover import await_all_rows, await_reports, report
 from moekit.kernels.hopper.ring import (
     Ring,
     announce,
@@ -40,8 +41,8 @@ from moekit.kernels.hopper.ring import (
 )
 from moekit.kernels.hopper.sums import mma_layout, sum_halves, sum_stepwise, sum_whole
 from moekit.kernels.operands import Matrix
-from moekit.kernels.overlap import await_previous
-from moekit.kernels.plan import Plan, locate
+from moekit.kernels.overlap import await_previous, start_next
+from moekit.kernels.plan import DOWN_CLAIMS, UP_CLAIMS, Plan, locate
 from moekit.kernels.projection import Projection, input_weight, source_rows
 from moekit.kernels.quantize import LARGEST_E4M3, SMALLEST_MAXIMUM, largest_magnitude
 from moekit.kernels.tile import Tile
@@ -60,6 +61,7 @@ class _Job(NamedTuple):
     copies: Any  # constexpr: whether a stage waits for cp.async, from each producer thread
     paired: Any  # constexpr: whether stages start in twos, which asks memory for longer runs
     hints: Any  # constexpr: as in `Tile`
+    early: Any  # constexpr: the experts below this are handed over
 
 
 @gluon.jit
@@ -156,11 +158,18 @@ def _produce(ring: Ring, job: _Job, maps: gl.tuple, column_tiles: gl.constexpr) 
     plan = job.plan
     tokens: gl.constexpr = 64 * job.consumers
     steps: gl.constexpr = triton.cdiv(job.source.layout.columns, ring.x.shape[2])
-    counter = plan.counters + (1 if job.projection.activation is None else 2)
-    total = gl.load(plan.counters) * column_tiles
+    down: gl.constexpr = job.projection.activation is None
+    counter = plan.counters + (DOWN_CLAIMS if down else UP_CLAIMS)
+    total = gl.load(plan.counters, cache_modifier=".cg") * column_tiles
     step, work = 0, gl.program_id(0)
     place = locate(plan, gl.maximum(gl.minimum(work, total - 1), 0), column_tiles, tokens)
+    if down:
+        await_reports(plan, job.consumers)
+    latest = -1
     while work < total:
+        if down and (latest < job.early) & (place[0] >= job.early):
+            await_all_rows()
+        latest = place[0]
         if steps > 1:
             _load_tile(ring, step, job, maps, place)
             # Claiming at the last moment starts tiles that share operands together, for L2.
@@ -173,6 +182,8 @@ def _produce(ring: Ring, job: _Job, maps: gl.tuple, column_tiles: gl.constexpr) 
             _load_tile(ring, step, job, maps, place)
             place = following
         step += steps
+    if down:
+        await_all_rows()  # so that this kernel cannot end before the other
     # A tile of no rows stops the consumers.
     full = ring.full.index(announce(ring, step, (0, 0, 0, 0)))
     mbarrier.arrive(full)
@@ -233,9 +244,13 @@ def _consume(
 ) -> None:
     steps: gl.constexpr = triton.cdiv(job.source.layout.columns, ring.x.shape[2])
     lane = gl.arange(0, 64, gl.SliceLayout(1, mma_layout(128, ring.x.dtype)))[:, None]
-    step = 0
+    up: gl.constexpr = job.projection.activation is not None
+    step, latest = 0, -1
     place = receive(ring, step)
     while place[3] > 0:
+        if up and (latest < job.early) & (place[0] >= job.early):
+            report(job.plan)
+        latest = place[0]
         column, row, rows = place[1], place[2] + 64 * who, gl.minimum(place[3] - 64 * who, 64)
         if rows <= 0:
             # An idle consumer still follows the ring: a parity wait cannot skip laps.
@@ -271,6 +286,8 @@ def _consume(
                     _store(job.out, out_map, staging, half, values, row, rows, first + half * 128)
         step += steps
         place = receive(ring, step)
+    if up and latest < job.early:
+        report(job.plan)
     tma.store_wait(0)
 
 
@@ -290,7 +307,10 @@ def _wide_gemm(
     shape: gl.constexpr = [2 if roomy else 1, 64, 128]
     first = gl.allocate_shared_memory(out_map.dtype, shape, swizzled(out_map.dtype))
     second = gl.allocate_shared_memory(out_map.dtype, shape, swizzled(out_map.dtype))
-    await_previous()
+    if job.projection.activation is None:
+        start_next()  # the producer waits, for as much as each tile needs
+    else:
+        await_previous()
     # The warpgroups launch with equal shares of the registers, and the producer gives most away.
     if job.consumers == 2:
         gl.warp_specialize(
@@ -349,7 +369,14 @@ def wide_gemm(
     halves = (projection.gate, projection.weights)
     stepwise = any(matrix.layout.value.group_columns for matrix in (source, projection.weights))
     copies = stepwise or projection.activation is not None
-    constants = (tokens // 64, stepwise, copies, tile.reach > 1, tile.hints)
+    constants = (
+        tokens // 64,
+        stepwise,
+        copies,
+        tile.reach > 1,
+        tile.hints,
+        len(projection.weights.data) // 2,
+    )
     _wide_gemm[(processors,)](
         _Job(source, projection, plan, out, *map(tl.constexpr, constants)),
         *(_map(half.data, half.data.shape, half.data.stride(), 128, depth) for half in halves),
