@@ -57,7 +57,6 @@ def recording_for(architecture):
         def note_grid(function, *arguments, grid, **options):
             grids.append(grid)
             run(function, *arguments, grid=grid, **options)
-            return mock.MagicMock()  # a launcher may keep the kernel, to start it directly
 
         with (
             mock.patch.object(JITFunction, "_do_compile", note_variant),

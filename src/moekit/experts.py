@@ -157,7 +157,7 @@ class Experts(InferenceModule):
     def _check_rows(self, x: Rows, per_token: torch.Tensor, name: str, layer: Description) -> None:
         if not isinstance(x, QuantizedRows):
             require_tensor("x", x, FLOAT_DTYPES)
-        require_shape("x", x.shape, ("tokens", layer.hidden_size))
+        require_shape("x", x.shape, ("tokens", self._sizes[1]))
         if per_token.shape[0] != x.shape[0]:
             raise MoEError(f"{name} is for {len(per_token)} tokens; x has {x.shape[0]}")
         device = layer.device

@@ -1,13 +1,16 @@
 """Warm-up on an H100's configs, with no GPU: launches go as far as Triton's look-up of a kernel."""
 
+import collections
+import itertools
 from unittest import mock
 
 import pytest
 import torch
 from triton.runtime.jit import JITFunction
 
-from moekit import MoE, Router, Routing
+from moekit import MoE, Router, Routing, quantize_rows
 from moekit.backends.triton.backend import TritonBackend
+from moekit.kernels.launching import Launcher
 from tests.kernels import offline
 from tests.support import build, random_weights
 
@@ -27,7 +30,6 @@ def variants():
         # Kernels that another test has compiled must not hide a miss.
         with mock.patch.dict(function.device_caches[90][0], clear=True):
             run(function, *arguments, warmup=True, **options)
-        return mock.MagicMock()
 
     with (
         offline.compiling_for(90),
@@ -61,6 +63,42 @@ def test_no_token_count_needs_a_kernel_that_warmup_missed(variants, format, top_
         layer(x, logits=logits)
         layer(x, logits=logits.bfloat16(), return_routing=True)
         assert [name for name, _ in variants - warm] == [], f"at {tokens} tokens"
+
+
+@pytest.mark.parametrize("format", [None, "fp8-block", "nvfp4"])
+def test_calls_that_share_a_launcher_need_the_same_kernels(variants, format):
+    """A launcher trusts its first look-up, so a call of another kind would run the wrong code."""
+    needed, start = collections.defaultdict(set), Launcher.start
+
+    def note(launcher, kernel, *arguments, **options):
+        variants.clear()
+        start(launcher, kernel, *arguments, **options)
+        needed[launcher, kernel] |= variants
+
+    experts = build(
+        "triton", random_weights(EXPERTS, SIDE, SIDE, format=format), input_format="auto"
+    )
+    routers = [Router(EXPERTS, 4), Router(EXPERTS, 4, selection_bias=torch.zeros(EXPERTS))]
+    routers += [Router(EXPERTS, 4, scoring="sigmoid")]
+    with mock.patch.object(Launcher, "start", note):
+        for tokens in (1, 2, 3, 8, 9, 11, 32, 33, 128, 129, 191, 256, 257, 2048, 2049):
+            x = torch.zeros(tokens * SIDE + 1, dtype=torch.bfloat16)[tokens % 2 :]
+            x = x[: tokens * SIDE].view(tokens, SIDE)
+            for router, dtype in itertools.product(routers, (torch.float32, torch.bfloat16)):
+                MoE(router, experts)(x, logits=torch.zeros(tokens, EXPERTS, dtype=dtype))
+            inputs = [
+                x,
+                *(quantize_rows(x, name) for name in ("fp8-token", "fp8-group128", "nvfp4")),
+            ]
+            kinds = itertools.product(
+                inputs, (torch.int32, torch.int64), (torch.float32, torch.bfloat16)
+            )
+            for rows, id_dtype, dtype in kinds:
+                ids = torch.zeros(tokens, 4, dtype=id_dtype)
+                experts(rows, Routing(ids, ids.to(dtype)))
+                experts.routes(rows, Routing(ids, ids.to(dtype)))
+    assert len(needed) > 100
+    assert {len(keys) for keys in needed.values()} == {1}
 
 
 @pytest.mark.parametrize(("tokens", "kernel"), [(1, "_token_up"), (8, "_packed_gemm")])

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from moekit import Format, Router, routing
 from moekit.kernels.cargo import Cargo
+from moekit.kernels.launching import Launcher
 from moekit.kernels.plan import Routes, Sizes, locate, make_plan
 from moekit.kernels.quantize import quantize_rows, rounded_rows, rounding_of
 from moekit.kernels.router import Logits, as_logits, empty_routing
@@ -42,7 +43,7 @@ def test_every_route_gets_one_row_in_a_tile_of_its_expert(tokens, top_k, experts
     ids[0, 0] = 0
     ids[1:2] = 2**32  # a hole, although its low half is an expert
     routes = Routes(ids, None, None, tl.constexpr(Sizes(top_k, experts, experts)))
-    plan = make_plan(Logits(), routes, tile, first_row=5)
+    plan = make_plan(Launcher(), Logits(), routes, tile, first_row=5)
 
     ids = ids.flatten()
     live, rows = (ids >= 0) & (ids < experts), plan.row_of_pair[: len(ids)]
@@ -70,7 +71,9 @@ def test_every_route_gets_one_row_in_a_tile_of_its_expert(tokens, top_k, experts
 )
 def test_a_tiles_spare_run_is_used_only_to_save_a_short_tile(tile, rows, expected, device):
     ids = torch.zeros(rows, 1, dtype=torch.int32, device=device)
-    plan = make_plan(Logits(), Routes(ids, None, None, tl.constexpr(Sizes(1, 1, 1))), tile)
+    plan = make_plan(
+        Launcher(), Logits(), Routes(ids, None, None, tl.constexpr(Sizes(1, 1, 1))), tile
+    )
     assert [count for *_, count in sorted(tiles_of(plan, tile))] == expected
 
 
@@ -82,7 +85,7 @@ def test_planning_routes_as_the_router_does(tokens, device):
     x = torch.randn(tokens, 640, device=device).bfloat16()
     cargo = Cargo(x=x, shuffled=torch.zeros_like(x), width=tl.constexpr(640))
     routes = Routes(found.ids, found.weights, None, tl.constexpr(Sizes(6, 40, 40)))
-    plan = make_plan(as_logits(scores), routes, 16, cargo=cargo)
+    plan = make_plan(Launcher(), as_logits(scores), routes, 16, cargo=cargo)
     assert torch.equal(found.ids, expected.ids)
     torch.testing.assert_close(found.weights, expected.weights)
     by_row = expected.ids.flatten()[plan.pair_of_row[: 6 * tokens]]
@@ -99,7 +102,13 @@ def test_shuffled_columns_follow_the_documented_bits(device):
         None,
         tl.constexpr(Sizes(1, 1, 1)),
     )
-    make_plan(Logits(), routes, 8, cargo=Cargo(x=x, shuffled=shuffled, width=tl.constexpr(192)))
+    make_plan(
+        Launcher(),
+        Logits(),
+        routes,
+        8,
+        cargo=Cargo(x=x, shuffled=shuffled, width=tl.constexpr(192)),
+    )
     # From the column's (c, h, e, j) to the place's (h, j, c, e).
     assert torch.equal(shuffled, x.view(-1, 4, 2, 2, 4).permute(0, 2, 4, 1, 3).reshape(x.shape))
 
@@ -112,6 +121,6 @@ def test_rows_rounded_in_the_plans_launch_are_those_of_a_launch_of_their_own(nam
         Routes(ids, None, None, tl.constexpr(Sizes(16, 1, 1))),
         rounding_of(x, format, None),
     )
-    make_plan(Logits(), routes, 8, cargo=Cargo(job))
-    expected = quantize_rows(x, format, None, x.dtype).dequantize()
+    make_plan(Launcher(), Logits(), routes, 8, cargo=Cargo(job))
+    expected = quantize_rows(Launcher(), x, format, None, x.dtype).dequantize()
     assert torch.equal(rounded_rows(job, x.dtype).dequantize(), expected)

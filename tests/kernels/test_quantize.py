@@ -3,6 +3,7 @@ import torch
 
 import moekit
 from moekit import Format
+from moekit.kernels.launching import Launcher
 from moekit.kernels.quantize import quantize_rows
 from tests.kernels.support import tokens_of
 
@@ -15,7 +16,7 @@ FORMATS = [
 
 def assert_same(x, format, static=None):
     found, expected = (
-        quantize_rows(x, format, static, x.dtype),
+        quantize_rows(Launcher(), x, format, static, x.dtype),
         moekit.quantize_rows(x, format, scale=static),
     )
     finite = x.isfinite().all(1)

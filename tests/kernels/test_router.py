@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from moekit import Router, routing
+from moekit.kernels.launching import Launcher
 from moekit.kernels.router import route
 
 RULES = {
@@ -34,7 +35,7 @@ def scores_of(name, logits_of, device):
 
 
 def assert_follows_the_specification(scores):
-    found, expected = route(scores), routing.route(scores)
+    found, expected = route(Launcher(), scores), routing.route(scores)
     assert torch.equal(found.ids, expected.ids)
     torch.testing.assert_close(
         found.weights, expected.weights, rtol=2e-5, atol=1e-30, equal_nan=True

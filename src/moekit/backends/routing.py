@@ -11,6 +11,7 @@ def route_on_device(scores: Scores) -> Routing:
     if device.type != "cuda" or torch.compiler.is_compiling() or why_unavailable(device):
         return route(scores)
     from moekit.kernels import router
+    from moekit.kernels.launching import Launcher
 
     with on_device(device):
-        return router.route(scores)
+        return router.route(Launcher(), scores)

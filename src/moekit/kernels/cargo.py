@@ -23,7 +23,7 @@ class Cargo(NamedTuple):
     def programs(self) -> int:
         if self.rounding.x is not None:
             return blocks_of(self.rounding, _VALUES.value)
-        return 0 if self.x is None else triton.cdiv(self.x.numel(), _VALUES.value)
+        return 0 if self.x is None else -(-self.x.numel() // _VALUES.value)
 
 
 NO_CARGO = Cargo()

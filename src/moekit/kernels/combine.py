@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from moekit.kernels.launching import Launcher
 from moekit.kernels.overlap import await_previous, overlaps
 
 
@@ -40,6 +41,7 @@ def _combine(
 
 
 def combine(
+    launcher: Launcher,
     rows: torch.Tensor,
     row_of_pair: torch.Tensor,
     weights: torch.Tensor | None,
@@ -49,7 +51,8 @@ def combine(
     """Without `weights`, every route counts once."""
     width, block = rows.shape[1], 1024
     out = rows.new_empty(tokens, width)
-    _combine[(tokens * triton.cdiv(width, block),)](
-        rows, row_of_pair, weights, out, top_k, width, block, launch_pdl=overlaps(out.device)
+    arguments = (rows, row_of_pair, weights, out, top_k, width, block)
+    launcher.start(
+        _combine, tokens * -(-width // block), *arguments, launch_pdl=overlaps(out.device)
     )
     return out

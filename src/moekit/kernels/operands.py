@@ -4,6 +4,7 @@ Inside a kernel, Triton 3.6 can pass such a record on and read its fields, but c
 a name, return it or compare it with None.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -65,6 +66,8 @@ def as_matrix(
 ) -> Matrix:
     """Views only. Without `fp8_type`, for cards that lack it, E4M3 data goes as bytes."""
     *stack, rows, columns = values.shape
+    if not stack and isinstance(values, torch.Tensor):
+        return Matrix(values, None, None, None, None, _plain_rows(columns))
     rows = rows if stack else 0
     bias_strides = () if bias is None else bias.stride()
     if isinstance(values, torch.Tensor):
@@ -90,6 +93,12 @@ def as_matrix(
     if scale.element_size() == 1:
         scale = scale.view(torch.uint8)
     return Matrix(data, scale, overall, zero_point, bias, tl.constexpr(layout))
+
+
+@functools.cache
+def _plain_rows(columns: int) -> tl.constexpr:
+    """Kept, as every call needs it."""
+    return tl.constexpr(Layout(0, columns, (0, columns, 1)))
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:

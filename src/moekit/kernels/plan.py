@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from moekit.kernels.cargo import NO_CARGO, Cargo, carry
+from moekit.kernels.launching import Launcher
 from moekit.kernels.overlap import await_previous, overlaps, start_next
 from moekit.kernels.router import Logits, route_tokens
 
@@ -251,6 +252,7 @@ def variant(tokens: int, top_k: int, experts: int) -> tuple[int, bool]:
 
 
 def make_plan(
+    launcher: Launcher,
     logits: Logits,
     routes: Routes,
     tokens: int,
@@ -266,7 +268,7 @@ def make_plan(
     not touch the cargo. That can then start at once.
     """
     sizes, pairs = routes.sizes.value, routes.ids.numel()
-    block = variant(len(routes.ids), sizes.top_k, sizes.experts)[0]
+    block = variant(routes.ids.shape[0], sizes.top_k, sizes.experts)[0]
     used = min(pairs, sizes.local_experts)
     cut = _Cut(pairs, tokens, first_row, used + (pairs - used) // tokens)
 
@@ -274,12 +276,15 @@ def make_plan(
     rows = first_row + pairs
     lengths = [sizes.bins * _CURSOR_STRIDE.value, pairs, rows, pairs, 4 * cut.most_tiles, 4, rows]
     lengths = [length + -length % 4 for length in lengths]
-    cursors, ranks, *pieces = routes.ids.new_empty(sum(lengths), dtype=torch.int32).split(lengths)
+    cursors, ranks, *pieces = routes.ids.new_empty(
+        sum(lengths), dtype=torch.int32
+    ).split_with_sizes(lengths)
     plan, overlap = Plan(*pieces), overlaps(cursors.device)
     if block:
         # Each warp adds a whole histogram to shared memory, which many experts make slow.
         few = logits.raw is None and (block == 128 or (sizes.bins > 256 and block == 512))
-        _plan_alone[(1 + cargo.programs(),)](
+        launcher.start(
+            *(_plan_alone, 1 + cargo.programs()),
             *(logits, routes, cursors, plan, cargo, int(settled), *cut, block),
             num_warps=4 if few else _ROUTED.value,
             launch_pdl=overlap,
@@ -287,9 +292,9 @@ def make_plan(
         return plan
     share = _PLACED.value if logits.raw is None else _ROUTED.value * sizes.top_k
     options = {"num_warps": _ROUTED.value, "launch_pdl": overlap}
-    _clear[(1,)](cursors, sizes.bins, **options)
-    _rank[(-(-pairs // share) + cargo.programs(),)](
-        logits, routes, cursors, ranks, cargo, pairs, share, **options
-    )
-    _place[(-(-pairs // _PLACED.value),)](routes, cursors, ranks, plan, *cut, **options)
+    programs = -(-pairs // share) + cargo.programs()
+    launcher.start(_clear, 1, cursors, sizes.bins, **options)
+    launcher.start(_rank, programs, logits, routes, cursors, ranks, cargo, pairs, share, **options)
+    programs = -(-pairs // _PLACED.value)
+    launcher.start(_place, programs, routes, cursors, ranks, plan, *cut, **options)
     return plan

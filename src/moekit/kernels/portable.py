@@ -12,6 +12,7 @@ import triton.language as tl
 from moekit.kernels.activation import curve, gated
 from moekit.kernels.decoders import add_bias, global_scale, load_tile, scale_after
 from moekit.kernels.eviction import evict, is_read_once
+from moekit.kernels.launching import Launcher
 from moekit.kernels.operands import Matrix
 from moekit.kernels.overlap import await_previous, overlaps
 from moekit.kernels.plan import Plan, locate
@@ -162,6 +163,7 @@ def _product(
 
 
 def portable_gemm(
+    launcher: Launcher,
     source: Matrix,
     projection: Projection,
     plan: Plan,
@@ -171,9 +173,10 @@ def portable_gemm(
     dtype: torch.dtype,
 ) -> None:
     """`dtype` is the layer's. A gated tile takes `tile.rows` of the gate and of up."""
-    columns = triton.cdiv(out.shape[1], tile.rows * tile.blocks)
-    product = _product(source, projection.weights, dtype, tile.depth, tokens)
-    _portable_gemm[(len(plan.tiles) // 4 * columns,)](
+    columns = -(-out.shape[1] // (tile.rows * tile.blocks))
+    product = launcher.keep(lambda: _product(source, projection.weights, dtype, tile.depth, tokens))
+    launcher.start(
+        *(_portable_gemm, plan.tiles.numel() // 4 * columns),
         *(source, projection, plan, out, tokens, tile, product),
         num_warps=tile.warps,
         launch_pdl=overlaps(out.device),

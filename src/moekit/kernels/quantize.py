@@ -14,6 +14,7 @@ from moekit.formats.groups import divide
 from moekit.formats.int8 import INT8_MAX
 from moekit.formats.tensors import QuantizedRows, has_tensor_scale
 from moekit.kernels.decoders import decode_e4m3, decode_ue8m0
+from moekit.kernels.launching import Launcher
 from moekit.kernels.operands import dense
 from moekit.kernels.overlap import await_previous, overlaps
 
@@ -142,19 +143,22 @@ def _quantize(job: Rounding, rows: tl.tensor, most: tl.constexpr) -> None:
 
 def blocks_of(job: Rounding, most: int) -> int:
     """How often `quantize_block` has to run."""
-    groups = len(job.x) * triton.cdiv(job.width.value, job.size.value)
-    return triton.cdiv(groups, max(1, most // job.size.value))
+    groups = job.x.shape[0] * -(-job.width.value // job.size.value)
+    return -(-groups // max(1, most // job.size.value))
 
 
 def quantize_rows(
-    x: torch.Tensor, format: Format, static: torch.Tensor | None, dtype: torch.dtype
+    launcher: Launcher,
+    x: torch.Tensor,
+    format: Format,
+    static: torch.Tensor | None,
+    dtype: torch.dtype,
 ) -> QuantizedRows:
     """`x` is contiguous, `static` is an fp32 scalar, and `dtype` is the experts' output's."""
     job = rounding_of(x, format, static)
-    warps = min(16, 4 * triton.cdiv(job.size.value, _VALUES))
-    _quantize[(blocks_of(job, _VALUES),)](
-        job, len(x), _VALUES, num_warps=warps, launch_pdl=overlaps(x.device)
-    )
+    warps = min(16, 4 * -(-job.size.value // _VALUES))
+    arguments = (_quantize, blocks_of(job, _VALUES), job, x.shape[0], _VALUES)
+    launcher.start(*arguments, num_warps=warps, launch_pdl=overlaps(x.device))
     return rounded_rows(job, dtype)
 
 
@@ -165,8 +169,8 @@ def rounding_of(x: torch.Tensor, format: Format, static: torch.Tensor | None) ->
         largest = codec.finite_max(x.float())
         static = divide(largest, E4M3_MAX * E2M1_MAX if nibbles else E4M3_MAX).reshape(())
     static = None if static is None else dense(static)
-    size = format.group[1] or (128 if static is not None else triton.next_power_of_2(width))
-    per_row = triton.cdiv(width, size)
+    size = format.group[1] or (128 if static is not None else 1 << (width - 1).bit_length())
+    per_row = -(-width // size)
     data = x.new_empty(rows, (width + 1) // 2 if nibbles else width, dtype=torch.uint8)
     if static is not None and not nibbles:
         scales = static.view(1, 1)

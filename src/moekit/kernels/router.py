@@ -15,6 +15,7 @@ import triton.language as tl
 
 from moekit import routing
 from moekit.kernels.activation import sigmoid
+from moekit.kernels.launching import Launcher
 from moekit.kernels.operands import dense
 from moekit.kernels.overlap import await_previous, overlaps
 from moekit.routing import Routing, Rule, Scores
@@ -227,15 +228,16 @@ def _route(
 
 
 def empty_routing(scores: Scores) -> Routing:
-    shape = (len(scores.logits), scores.rule.top_k)
+    shape = (scores.logits.shape[0], scores.rule.top_k)
     ids = scores.logits.new_empty(shape, dtype=torch.int32)
     return Routing(ids, torch.empty_like(ids, dtype=torch.float32))
 
 
-def route(scores: Scores) -> Routing:
-    found, tokens = empty_routing(scores), len(scores.logits)
+def route(launcher: Launcher, scores: Scores) -> Routing:
+    found, tokens = empty_routing(scores), scores.logits.shape[0]
     if tokens:
-        _route[(triton.cdiv(tokens, _TOKENS),)](
+        launcher.start(
+            *(_route, -(-tokens // _TOKENS)),
             *(as_logits(scores), found.ids, found.weights, tokens, _TOKENS),
             num_warps=_TOKENS,
             launch_pdl=overlaps(found.ids.device),

@@ -33,6 +33,7 @@ class TritonBackend(Backend):
     def __init__(self, description: Description) -> None:
         super().__init__(description)
         self.card = card_of(description.device)
+        self._experts = (description.local_experts, description.global_experts)
         self._schedules: dict[tuple[int, torch.dtype, Format | None], Schedule] = {}
         self._chunks: dict[tuple[int, torch.dtype], int] = {}
         self._launches: dict[int, Launches] = {}
@@ -97,10 +98,13 @@ class TritonBackend(Backend):
         *,
         summed: bool = True,
     ) -> Config:
-        layer, top_k = self.description, schedule.problem.top_k
-        live = tokens * layer.local_experts // layer.global_experts
+        top_k, live = schedule.problem.top_k, self._live(tokens)
         live = min(tokens, live if expected_rows is None else expected_rows // top_k)
         return schedule.config(live, planned=not summed or _needs_plan(tokens, live, top_k))
+
+    def _live(self, tokens: int) -> int:
+        """How many tokens' worth of routes the expert map is expected to keep."""
+        return tokens * self._experts[0] // self._experts[1]
 
     def _step_down(self, schedule: Schedule, config: Config, error: Exception) -> bool:
         """Give up whatever asked for a config that does not build, if there is a safer choice."""
@@ -156,7 +160,7 @@ class TritonBackend(Backend):
 
         layer, sizes = self.description, dict[object, int]()
         for tokens in range(1, min(max_tokens, self._chunk(top_k, self._dtypes()[0])) + 1):
-            live = tokens * layer.local_experts // layer.global_experts
+            live = self._live(tokens)
             limits = (tokens == 1, _needs_plan(tokens, live, top_k))
             planning = variant(tokens, top_k, layer.global_experts)
             sizes.setdefault((step_of(live), planning, limits), tokens)

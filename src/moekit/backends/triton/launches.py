@@ -1,6 +1,8 @@
 """The launches of one call: route, plan, up, down and combine."""
 
+import collections
 import functools
+from collections.abc import Hashable
 
 import torch
 import triton.language as tl
@@ -14,6 +16,7 @@ from moekit.formats.weights import Weight
 from moekit.kernels import router
 from moekit.kernels.cargo import NO_CARGO, Cargo, fits
 from moekit.kernels.combine import combine
+from moekit.kernels.launching import Launcher
 from moekit.kernels.operands import Matrix, as_matrix, dense
 from moekit.kernels.plan import Plan, Routes, Sizes, make_plan, variant
 from moekit.kernels.portable import portable_gemm
@@ -40,24 +43,33 @@ class Launches:
         self.up = Projection(up, gate, gated, tl.constexpr(layer.activation), None, slots)
         self.down = Projection(down, down, tl.constexpr(False), None, None, slots)
         self.sizes = tl.constexpr(Sizes(top_k, layer.global_experts, layer.local_experts))
+        self._launchers = collections.defaultdict[Hashable, Launcher](Launcher)
 
     def run(
         self, x: Rows, choice: Routing | Scores, config: Config, *, summed: bool
     ) -> torch.Tensor:
         """`[tokens, hidden]`, or if not `summed`, `[pairs, hidden]`."""
         layer, x = self.layer, _dense(x)
+        launcher = self._launchers[config, summed, self._kind(x, choice)]
         if config.kernel == "token":
             assert isinstance(x, torch.Tensor)
-            return self._token_layer.run(x, *self._routes(choice, config), config.up, config.down)
+            routed = self._routes(launcher, choice, config)
+            return self._token_layer.run(launcher, x, *routed, config.up, config.down)
 
         token_format, hidden_format = rounding(layer, self.card, config, x.dtype)
         # First, as the cargo moves while the router runs, and must not be given its memory.
         cargo = self._cargo(x, config, token_format)
-        logits, routes = self._routes(choice, config)
+        logits, routes = self._routes(launcher, choice, config)
         settled = isinstance(choice, Scores) and logits.raw is None
         first_row = wide.FIRST_ROW if config.kernel == "wide" else 0
         plan = make_plan(
-            logits, routes, config.tokens, first_row=first_row, cargo=cargo, settled=settled
+            launcher,
+            logits,
+            routes,
+            config.tokens,
+            first_row=first_row,
+            cargo=cargo,
+            settled=settled,
         )
         rows = first_row + routes.ids.numel()
         if cargo.shuffled is not None:
@@ -65,7 +77,7 @@ class Launches:
         elif cargo.rounding.x is not None:
             x = rounded_rows(cargo.rounding, x.dtype)
         elif token_format is not None and isinstance(x, torch.Tensor):
-            x = self._quantize_tokens(x, routes, token_format)
+            x = self._quantize_tokens(launcher, x, routes, token_format)
         up = self.up._replace(input_weights=routes.weights) if layer.weight_on_input else self.up
         allocate = functools.partial(
             torch.empty, rows, layer.hidden_size, dtype=x.dtype, device=x.device
@@ -75,15 +87,31 @@ class Launches:
             config.kernel == "packed" and handover.early_rows(plan, config.tokens) is not None
         )
         outputs = allocate() if overlap else None
-        hidden = self._hidden(x, up, plan, rows, config, hidden_format)
+        hidden = self._hidden(launcher.step("up"), x, up, plan, rows, config, hidden_format)
         del x, cargo
         outputs = allocate() if outputs is None else outputs
-        self._multiply(hidden, self.down, plan, outputs, config, config.down)
+        self._multiply(launcher, hidden, self.down, plan, outputs, config, config.down)
         del hidden
         if not summed:
-            return combine(outputs, plan.row_of_pair, None, routes.ids.numel(), 1)
+            return combine(launcher, outputs, plan.row_of_pair, None, routes.ids.numel(), 1)
         weights = None if layer.weight_on_input else routes.weights
-        return combine(outputs, plan.row_of_pair, weights, *routes.ids.shape)
+        return combine(launcher, outputs, plan.row_of_pair, weights, *routes.ids.shape)
+
+    def _kind(self, x: Rows, choice: Routing | Scores) -> Hashable:
+        """Besides the config, all of a call that its kernels are compiled for."""
+        tokens, sizes = x.shape[0], self.sizes.value
+        rows = None if isinstance(x, torch.Tensor) else (x.format, x.scale.dtype)
+        parts = choice[1:] if isinstance(choice, Scores) else (choice.ids, choice.weights)
+        rule = choice.rule if isinstance(choice, Scores) else None
+        dtypes = [None if part is None else part.dtype for part in parts]
+        return (
+            tokens == 1,
+            variant(tokens, sizes.top_k, sizes.experts),
+            x.dtype,
+            rows,
+            rule,
+            *dtypes,
+        )
 
     @functools.cached_property
     def _token_layer(self) -> "token.TokenLayer":
@@ -93,12 +121,14 @@ class Launches:
     def _matrix(self, values: Weight | Rows, bias: torch.Tensor | None = None) -> Matrix:
         return as_matrix(values, bias, fp8_type=self.card.architecture >= 89)
 
-    def _routes(self, choice: Routing | Scores, config: Config) -> tuple[router.Logits, Routes]:
+    def _routes(
+        self, launcher: Launcher, choice: Routing | Scores, config: Config
+    ) -> tuple[router.Logits, Routes]:
         """With logits, the routes are still to be worked out, by the first kernel."""
         logits, expert_map = router.Logits(), self.layer.expert_map
         expert_map = None if expert_map is None else dense(expert_map)
         if isinstance(choice, Scores):
-            tokens, rule = len(choice.logits), choice.rule
+            tokens, rule = choice.logits.shape[0], choice.rule
             if config.kernel == "token" and tokens == 1:
                 return router.as_logits(choice), Routes(None, None, expert_map, self.sizes)
             # A sum's order depends on the kernel that it is compiled into.
@@ -106,7 +136,7 @@ class Launches:
             if fusable and variant(tokens, rule.top_k, rule.num_experts)[1]:
                 logits, choice = router.as_logits(choice), router.empty_routing(choice)
             else:
-                choice = router.route(choice)
+                choice = router.route(launcher, choice)
         return logits, Routes(dense(choice.ids), dense(choice.weights), expert_map, self.sizes)
 
     def _cargo(self, x: Rows, config: Config, format: Format | None) -> Cargo:
@@ -127,14 +157,23 @@ class Launches:
         """Whether the tokens' scale has to be found from all of them."""
         return has_tensor_scale(format) and self.layer.input_scale is None
 
-    def _quantize_tokens(self, x: torch.Tensor, routes: Routes, format: Format) -> QuantizedRows:
+    def _quantize_tokens(
+        self, launcher: Launcher, x: torch.Tensor, routes: Routes, format: Format
+    ) -> QuantizedRows:
         if self._spans_batch(format):
             # A row with no route may hold anything, and must not steer a scale that rows share.
             x = x.masked_fill((self.layer.local_ids(routes.ids) < 0).all(1, keepdim=True), 0)
-        return quantize_rows(x, format, self._input_scale(format), x.dtype)
+        return quantize_rows(launcher, x, format, self._input_scale(format), x.dtype)
 
     def _hidden(
-        self, x: Rows, up: Projection, plan: Plan, rows: int, config: Config, format: Format | None
+        self,
+        launcher: Launcher,
+        x: Rows,
+        up: Projection,
+        plan: Plan,
+        rows: int,
+        config: Config,
+        format: Format | None,
     ) -> Rows:
         shape, device = (rows, self.layer.intermediate_size), x.device
         static = self.layer.down_input_scale if format and has_tensor_scale(format) else None
@@ -154,13 +193,14 @@ class Launches:
             # Rows that holes leave unwritten must not steer a shared scale either.
             allocate = torch.zeros if has_tensor_scale(format) and static is None else torch.empty
             exact = allocate(shape, dtype=torch.float32, device=device)
-            self._multiply(x, up, plan, exact, config, config.up)
-            return quantize_rows(exact, format, static, x.dtype)
-        self._multiply(x, up, plan, hidden, config, config.up)
+            self._multiply(launcher, x, up, plan, exact, config, config.up)
+            return quantize_rows(launcher, exact, format, static, x.dtype)
+        self._multiply(launcher, x, up, plan, hidden, config, config.up)
         return hidden
 
     def _multiply(
         self,
+        launcher: Launcher,
         source: Rows,
         projection: Projection,
         plan: Plan,
@@ -170,22 +210,30 @@ class Launches:
     ) -> None:
         if config.kernel == "wide":
             operands = (self._matrix(source), projection, plan, self._matrix(out))
-            wide.wide_gemm(*operands, config.tokens, tile, self.card.processors)
+            wide.wide_gemm(launcher, *operands, config.tokens, tile, self.card.processors)
             return
         assert isinstance(out, torch.Tensor)
         if config.kernel == "packed":
             assert isinstance(source, torch.Tensor)
-            packed.packed_gemm(source, projection, plan, out, config.tokens, tile)
+            packed.packed_gemm(launcher, source, projection, plan, out, config.tokens, tile)
         else:
             portable_gemm(
-                self._matrix(source), projection, plan, out, config.tokens, tile, source.dtype
+                launcher,
+                self._matrix(source),
+                projection,
+                plan,
+                out,
+                config.tokens,
+                tile,
+                source.dtype,
             )
 
 
 def _dense(x: Rows) -> Rows:
     if isinstance(x, QuantizedRows):
         parts = (dense(x.data), dense(x.scale))
+        overall = None if x.global_scale is None else dense(x.global_scale)
         return QuantizedRows(
-            x.format, *parts, dtype=x.dtype, global_scale=x.global_scale, columns=x.columns
+            x.format, *parts, dtype=x.dtype, global_scale=overall, columns=x.columns
         )
     return dense(x)

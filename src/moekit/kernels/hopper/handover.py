@@ -29,7 +29,7 @@ def early_rows(plan: Plan, tokens: int) -> int | None:
 
     With None there is no overlap, so the up projection's source can be freed for the outputs.
     """
-    return len(plan.row_of_pair) // 3 if tokens <= 64 else None
+    return plan.row_of_pair.numel() // 3 if tokens <= 64 else None
 
 
 @gluon.jit

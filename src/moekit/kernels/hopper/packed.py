@@ -17,9 +17,10 @@ from moekit.kernels.eviction import is_read_once
 from moekit.kernels.hopper.epilogue import row_terms, write
 from moekit.kernels.hopper.handover import await_rows, early_rows, hand_over
 from moekit.kernels.hopper.pieces import fetch_tokens, open_pieces
-from moekit.kernels.hopper.pipeline import pipeline_of
+from moekit.kernels.hopper.pipeline import Pipeline, pipeline_of
 from moekit.kernels.hopper.products import await_products, multiply, zeros
 from moekit.kernels.hopper.stream import (
+    Groups,
     Half,
     fetch,
     groups_of,
@@ -27,6 +28,7 @@ from moekit.kernels.hopper.stream import (
     open_rings,
     read,
 )
+from moekit.kernels.launching import Launcher
 from moekit.kernels.overlap import await_previous
 from moekit.kernels.plan import Plan, locate
 from moekit.kernels.projection import Projection
@@ -234,7 +236,18 @@ def _packed_gemm(
             )
 
 
+def _constants(projection: Projection, tokens: int, tile: Tile) -> tuple[Pipeline, Groups]:
+    layout = projection.weights.layout.value
+    stepwise = layout.scaled_after and layout.group_columns > 0
+    gates, once = projection.gated.value, is_read_once(projection.weights, tokens)
+    pipeline = pipeline_of(
+        tile, tokens, layout.columns, gated=gates, stepwise=stepwise, read_once=once
+    )
+    return pipeline, groups_of((projection.gate, projection.weights), tile.depth * tile.reach)
+
+
 def packed_gemm(
+    launcher: Launcher,
     source: torch.Tensor,
     projection: Projection,
     plan: Plan,
@@ -243,15 +256,10 @@ def packed_gemm(
     tile: Tile,
 ) -> None:
     """A gated tile takes half of `tile.rows` from the gate."""
-    layout = projection.weights.layout.value
-    stepwise = layout.scaled_after and layout.group_columns > 0
-    gates, once = projection.gated.value, is_read_once(projection.weights, tokens)
-    pipeline = pipeline_of(
-        tile, tokens, layout.columns, gated=gates, stepwise=stepwise, read_once=once
-    )
-    groups = groups_of((projection.gate, projection.weights), tile.depth * tile.reach)
-    columns = triton.cdiv(out.shape[1], pipeline.outputs * tile.blocks)
-    _packed_gemm[(len(plan.tiles) // 4 * columns,)](
+    pipeline, groups = launcher.keep(lambda: _constants(projection, tokens, tile))
+    columns = -(-out.shape[1] // (pipeline.outputs * tile.blocks))
+    launcher.start(
+        *(_packed_gemm, plan.tiles.numel() // 4 * columns),
         *(source, projection, plan, out, early_rows(plan, tokens)),
         *(tokens, pipeline, groups, columns),
         num_warps=tile.warps,

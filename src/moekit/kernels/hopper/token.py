@@ -7,9 +7,6 @@ fetch its first weights while the up kernel still runs.
 Tensors are `[blocks of rows, items, lanes]`: see `fragments`. The warps of a block share its items.
 """
 
-from collections.abc import Hashable
-from typing import Any
-
 import torch
 import triton
 from triton.experimental import gluon
@@ -35,6 +32,7 @@ from moekit.kernels.hopper.fragments import (
     total,
 )
 from moekit.kernels.hopper.registers import missing_factor
+from moekit.kernels.launching import Launcher
 from moekit.kernels.operands import Matrix
 from moekit.kernels.overlap import await_previous
 from moekit.kernels.plan import Routes, local_expert
@@ -304,10 +302,15 @@ class TokenLayer:
     def __init__(self, up: Projection, down: Matrix, *, weight_on_input: bool) -> None:
         self.up, self.down, self.weight_on_input = up, down, weight_on_input
         self._padded = padded_columns(down.layout.value)
-        self._compiled: dict[Hashable, Any] = {}
 
     def run(
-        self, x: torch.Tensor, logits: Logits, routes: Routes, up_tile: Tile, down_tile: Tile
+        self,
+        launcher: Launcher,
+        x: torch.Tensor,
+        logits: Logits,
+        routes: Routes,
+        up_tile: Tile,
+        down_tile: Tile,
     ) -> torch.Tensor:
         """From `logits`, or else from `routes`. Every tensor is `dense`."""
         (tokens, width), channels = x.shape, self.down.layout.value.columns
@@ -315,23 +318,12 @@ class TokenLayer:
         order = (self.down.layout, 64 // down_tile.rows)
         hidden, out = x.new_empty(pairs, self._padded), torch.empty_like(x)
         outputs = _rows(up_tile) // (2 if self.up.gated else 1)
-        up_grid = (pairs, -(-channels // outputs), 1)
+        up_grid = (pairs, -(-channels // outputs))
         up = (x, logits, routes, self.up, hidden, self.weight_on_input, up_tile, *order)
-        down_grid = (tokens, -(-width // _rows(down_tile)), 1)
+        down_grid = (tokens, -(-width // _rows(down_tile)))
         down = (hidden, logits, routes, self.down, out, not self.weight_on_input, down_tile)
-
-        # Triton's own look-up takes longer than these kernels run. A contest is never freed.
-        varying = (x, logits.raw, logits.bias, logits.ids, routes.ids, routes.weights)
-        dtypes = [None if tensor is None else tensor.dtype for tensor in varying]
-        key = (id(logits.contest), up_tile, down_tile, *dtypes)
-        if compiled := self._compiled.get(key):
-            compiled[0][up_grid](*up)
-            compiled[1][down_grid](*down)
-        else:
-            self._compiled[key] = (
-                _token_up[up_grid](*up, **_options(up_tile)),
-                _token_down[down_grid](*down, **_options(down_tile)),
-            )
+        launcher.start(_token_up, up_grid, *up, **_options(up_tile))
+        launcher.start(_token_down, down_grid, *down, **_options(down_tile))
         return out
 
 

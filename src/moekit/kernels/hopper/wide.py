@@ -40,6 +40,7 @@ from moekit.kernels.hopper.ring import (
     view,
 )
 from moekit.kernels.hopper.sums import mma_layout, sum_halves, sum_stepwise, sum_whole
+from moekit.kernels.launching import Launcher
 from moekit.kernels.operands import Matrix
 from moekit.kernels.overlap import await_previous, start_next
 from moekit.kernels.plan import DOWN_CLAIMS, UP_CLAIMS, Plan, locate
@@ -349,13 +350,25 @@ def _map(
     return TensorDescriptor(tensor, list(shape), list(strides), [1, rows, columns], layout)
 
 
-def _ragged(matrix: torch.Tensor, rows: int, columns: int) -> TensorDescriptor:
-    """Row i + j is addressed as [i, j], so starting at j = rows - n makes TMA clip to n rows."""
+def _ragged(matrix: torch.Tensor, columns: int) -> TensorDescriptor:
+    """Row i + j is addressed as [i, j], so starting at j = 64 - n makes TMA clip to n rows."""
     height, width = matrix.shape
-    return _map(matrix, (height, rows, width), (width, width, 1), rows, columns)
+    return _map(matrix, (height, 64, width), (width, width, 1), 64, columns)
+
+
+def _constants(source: Matrix, projection: Projection, tokens: int, tile: Tile) -> tuple[Any, Any]:
+    """`_Job`'s, and the weights' maps."""
+    stepwise = any(matrix.layout.value.group_columns for matrix in (source, projection.weights))
+    copies = stepwise or projection.activation is not None
+    early = len(projection.weights.data) // 2
+    constants = (tokens // 64, stepwise, copies, tile.reach > 1, tile.hints, early)
+    halves = (projection.gate.data, projection.weights.data)
+    maps = [_map(half, half.shape, half.stride(), 128, 128 // half.itemsize) for half in halves]
+    return [*map(tl.constexpr, constants)], maps
 
 
 def wide_gemm(
+    launcher: Launcher,
     source: Matrix,
     projection: Projection,
     plan: Plan,
@@ -365,24 +378,14 @@ def wide_gemm(
     processors: int,
 ) -> None:
     """`tile`'s rows, depth and warps are fixed. An FP8 `out` has one scale, or one for 128."""
-    depth = 128 // source.data.element_size()
-    halves = (projection.gate, projection.weights)
-    stepwise = any(matrix.layout.value.group_columns for matrix in (source, projection.weights))
-    copies = stepwise or projection.activation is not None
-    constants = (
-        tokens // 64,
-        stepwise,
-        copies,
-        tile.reach > 1,
-        tile.hints,
-        len(projection.weights.data) // 2,
-    )
-    _wide_gemm[(processors,)](
-        _Job(source, projection, plan, out, *map(tl.constexpr, constants)),
-        *(_map(half.data, half.data.shape, half.data.stride(), 128, depth) for half in halves),
-        _ragged(source.data, 64, depth) if projection.activation is None else None,
-        _ragged(out.data, 64, 128),
-        triton.cdiv(out.data.shape[1], 128 if projection.gated else 256),
+    constants, maps = launcher.keep(lambda: _constants(source, projection, tokens, tile))
+    down = projection.activation is None
+    launcher.start(
+        *(_wide_gemm, processors),
+        *(_Job(source, projection, plan, out, *constants), *maps),
+        _ragged(source.data, 128 // source.data.itemsize) if down else None,
+        _ragged(out.data, 128),
+        -(-out.data.shape[1] // (128 if projection.gated else 256)),
         tile.stages,
         num_warps=4,
         maxnreg=168 if tokens == 128 else 128,
