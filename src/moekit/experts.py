@@ -142,7 +142,7 @@ class Experts(InferenceModule):
         """`forward` from logits, for callers that do not need the routing."""
         backend = self._backend()
         self._check_rows(x, scores.logits, "logits", backend.description)
-        if not len(scores.logits):
+        if not x.shape[0]:
             return torch.zeros(x.shape, dtype=x.dtype, device=x.device)
         return without_backward(lambda: backend.route_and_run(x, scores), x, scores.logits)
 

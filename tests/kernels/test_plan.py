@@ -6,7 +6,8 @@ import triton.language as tl
 from moekit import Format, Router, routing
 from moekit.kernels.cargo import Cargo
 from moekit.kernels.launching import Launcher
-from moekit.kernels.plan import Routes, Sizes, locate, make_plan
+from moekit.kernels.plan import Routes, Sizes, locate
+from moekit.kernels.planner import make_plan
 from moekit.kernels.quantize import quantize_rows, rounded_rows, rounding_of
 from moekit.kernels.router import Logits, as_logits, empty_routing
 

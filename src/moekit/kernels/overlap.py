@@ -3,7 +3,7 @@
 Every program waits for the previous kernel and only then lets the next one start; the other order
 was up to 30% slower at small sizes. So before its wait a program may read what was written two or
 more kernels ago, past L1 (".cg"), which could be stale. It writes nothing until it has waited.
-The two exceptions give their own reasons: `plan`'s cargo and `hopper.handover`.
+The two exceptions give their own reasons: `planner`'s cargo and `hopper.handover`.
 """
 
 import functools

@@ -124,8 +124,11 @@ class Trials:
         finalists = [config for config in finalists if self.time(config) < math.inf]
         if not finalists:
             raise MoEError(f"no config builds and gives the right result at {self.tokens} tokens")
-        for config in finalists:
-            self.times[config] = self._measure(config, 4 * _TRIAL_MICROSECONDS)
+        # There and back, as the card slows while it heats.
+        times = dict.fromkeys(finalists, 0.0)
+        for config in (*finalists, *reversed(finalists)):
+            times[config] += self._measure(config, 4 * _TRIAL_MICROSECONDS) / 2
+        self.times |= times
         return min(finalists, key=self.time)
 
     def _descend(self, config: Config, ups: list[Tile], downs: list[Tile]) -> None:

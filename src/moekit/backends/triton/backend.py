@@ -156,7 +156,7 @@ class TritonBackend(Backend):
         )
 
     def warmup_sizes(self, max_tokens: int, top_k: int) -> list[int]:
-        from moekit.kernels.plan import variant
+        from moekit.kernels.planner import variant
 
         layer, sizes = self.description, dict[object, int]()
         for tokens in range(1, min(max_tokens, self._chunk(top_k, self._dtypes()[0])) + 1):

@@ -18,7 +18,8 @@ from moekit.kernels.cargo import NO_CARGO, Cargo, fits
 from moekit.kernels.combine import combine
 from moekit.kernels.launching import Launcher
 from moekit.kernels.operands import Matrix, as_matrix, dense
-from moekit.kernels.plan import Plan, Routes, Sizes, make_plan, variant
+from moekit.kernels.plan import Plan, Routes, Sizes
+from moekit.kernels.planner import make_plan, variant
 from moekit.kernels.portable import portable_gemm
 from moekit.kernels.projection import Projection
 from moekit.kernels.quantize import quantize_rows, rounded_rows, rounding_of

@@ -7,6 +7,8 @@ fetch its first weights while the up kernel still runs.
 Tensors are `[blocks of rows, items, lanes]`: see `fragments`. The warps of a block share its items.
 """
 
+from typing import Any
+
 import torch
 import triton
 from triton.experimental import gluon
@@ -313,18 +315,21 @@ class TokenLayer:
         down_tile: Tile,
     ) -> torch.Tensor:
         """From `logits`, or else from `routes`. Every tensor is `dense`."""
-        (tokens, width), channels = x.shape, self.down.layout.value.columns
+        blocks, order, options = launcher.keep(lambda: self._constants(up_tile, down_tile))
+        tokens = x.shape[0]
         pairs = tokens * self.up.top_k.value
-        order = (self.down.layout, 64 // down_tile.rows)
         hidden, out = x.new_empty(pairs, self._padded), torch.empty_like(x)
-        outputs = _rows(up_tile) // (2 if self.up.gated else 1)
-        up_grid = (pairs, -(-channels // outputs))
         up = (x, logits, routes, self.up, hidden, self.weight_on_input, up_tile, *order)
-        down_grid = (tokens, -(-width // _rows(down_tile)))
+        launcher.start(_token_up, (pairs, blocks[0]), *up, **options[0])
         down = (hidden, logits, routes, self.down, out, not self.weight_on_input, down_tile)
-        launcher.start(_token_up, up_grid, *up, **_options(up_tile))
-        launcher.start(_token_down, down_grid, *down, **_options(down_tile))
+        launcher.start(_token_down, (tokens, blocks[1]), *down, **options[1])
         return out
+
+    def _constants(self, up_tile: Tile, down_tile: Tile) -> tuple[tuple[Any, Any], ...]:
+        """Each launch's programs for a row, the order of the hidden columns, and the options."""
+        layout, outputs = self.down.layout, _rows(up_tile) // (2 if self.up.gated else 1)
+        blocks = (-(-layout.value.columns // outputs), -(-layout.value.rows // _rows(down_tile)))
+        return blocks, (layout, 64 // down_tile.rows), (_options(up_tile), _options(down_tile))
 
 
 def _rows(tile: Tile) -> int:

@@ -134,7 +134,7 @@ def _load_tile(ring: Ring, step: gl.tensor, job: _Job, maps: gl.tuple, place: gl
         _load_half(
             ring, 2 * stage + 1, job.projection.weights, maps[1], (expert, right, k), job.hints
         )
-        # Hidden from LLVM, which would keep each row's offset in 64 bits, and the producer spill.
+        # Hidden from LLVM, which would keep each row's offset in 64 bits and so spill registers.
         start = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [k], gl.int32, True, 1) * depth
         evict("last", up and job.hints > 1)
         for who in gl.static_range(job.consumers):
@@ -184,7 +184,7 @@ def _produce(ring: Ring, job: _Job, maps: gl.tuple, column_tiles: gl.constexpr) 
             place = following
         step += steps
     if down:
-        await_all_rows()  # so that this kernel cannot end before the other
+        await_previous()  # so that this kernel cannot end before the other
     # A tile of no rows stops the consumers.
     full = ring.full.index(announce(ring, step, (0, 0, 0, 0)))
     mbarrier.arrive(full)
@@ -339,7 +339,7 @@ def _wide_gemm(
 
 @functools.cache
 def _box_layout(bits: int) -> gl.NVMMASharedLayout:
-    """Kept, since making seven a call took a tenth of its host time."""
+    """Kept, as making one takes microseconds of every call."""
     return gl.NVMMASharedLayout(128, bits, 3)
 
 
