@@ -307,7 +307,9 @@ class MoE(torch.nn.Module):
                 routing = self.router(logits, token_ids)
                 if spread is None:
                     self.experts._route_and_run(rows, self.router._scores(logits, token_ids))
-                    self._routed(rows, routing)
+                    # A recorded routing can come from torch.topk, as well as from the router.
+                    for ids in (routing.ids, routing.ids.long()):
+                        self._routed(rows, Routing(ids, routing.weights.to(logits_dtype)))
         if spread is not None:
             spread.warmup(self.experts, max_tokens, self.router.top_k, dtype, routes=routes)
 

@@ -62,6 +62,8 @@ def test_no_token_count_needs_a_kernel_that_warmup_missed(variants, format, top_
         logits = torch.zeros(tokens, experts.num_experts)
         layer(x, logits=logits)
         layer(x, logits=logits.bfloat16(), return_routing=True)
+        best = logits.bfloat16().topk(top_k)
+        layer(x, routing=Routing(best.indices, best.values))
         assert [name for name, _ in variants - warm] == [], f"at {tokens} tokens"
 
 

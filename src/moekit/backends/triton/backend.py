@@ -146,9 +146,8 @@ class TritonBackend(Backend):
     def workspace_bytes(self, tokens: int, top_k: int) -> int:
         layer = self.description
         # The plan's counters, the wide kernel's spare rows, and what the allocator rounds up.
-        fixed = 1024 * (34 * layer.local_experts + layer.hidden_size + layer.intermediate_size) + (
-            8 << 20
-        )
+        sizes = layer.local_experts + layer.hidden_size + layer.intermediate_size
+        fixed = 1024 * sizes + (8 << 20)
         return fixed + max(
             min(tokens, self._chunk(top_k, dtype)) * self._token_bytes(top_k, dtype)
             + 16 * tokens * top_k
