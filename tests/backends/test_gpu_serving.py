@@ -54,6 +54,21 @@ def test_a_call_does_not_sync_and_its_graph_replays_on_new_inputs(format, tokens
         assert relative_error(eager, reference(x, logits=logits)) < bound
 
 
+@pytest.mark.parametrize("tokens", SIZES)
+def test_a_profiler_attached_after_the_first_call_sees_the_launches(tokens):
+    from triton import knobs
+
+    (layer, _), (x, logits), seen = layers(None), inputs(tokens), []
+    first = layer(x, logits=logits)
+    knobs.runtime.launch_enter_hook.add(note := seen.append)
+    try:
+        second = layer(x, logits=logits)
+    finally:
+        knobs.runtime.launch_enter_hook.remove(note)
+    assert seen
+    assert torch.equal(first, second)
+
+
 def test_no_token_count_compiles_after_warmup():
     """test_warmup.py follows the launches much further, without running them."""
     most = 12

@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from triton import knobs
+from triton.runtime import driver
+
 _Kept = TypeVar("_Kept")
 
 
@@ -13,7 +16,7 @@ class Launcher:
     """
 
     def __init__(self) -> None:
-        self._compiled: dict[int, Any] = {}
+        self._starts: dict[int, Callable[..., None]] = {}
         self._steps: dict[str, Launcher] = {}
         self._kept: Any = None
 
@@ -27,13 +30,30 @@ class Launcher:
         self, kernel: Any, grid: int | tuple[int, int], *arguments: Any, **options: Any
     ) -> None:
         sizes = (grid, 1, 1) if isinstance(grid, int) else (*grid, 1)
-        if (compiled := self._compiled.get(id(kernel))) is not None:
-            compiled[sizes](*arguments)
-        else:
-            self._compiled[id(kernel)] = kernel[sizes](*arguments, **options)
+        if (start := self._starts.get(id(kernel))) is not None:
+            start(sizes, arguments)
+        elif (compiled := kernel[sizes](*arguments, **options)) is not None:  # or interpreted
+            self._starts[id(kernel)] = _starter(compiled)
 
     def keep(self, make: Callable[[], _Kept]) -> _Kept:
         """The arguments that are the same for every call, made once."""
         if self._kept is None:
             self._kept = make()
         return self._kept
+
+
+def _starter(compiled: Any) -> Callable[..., None]:
+    """For a kernel that has just run, on the device that it was loaded for."""
+    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+    device, stream_of = driver.active.get_current_device(), driver.active.get_current_stream
+    settings = knobs.runtime
+
+    def start(sizes: tuple[int, int, int], arguments: tuple[Any, ...]) -> None:
+        enter, leave = settings.launch_enter_hook, settings.launch_exit_hook
+        # Triton describes every launch for its profiler's hooks, even if their lists are empty.
+        if getattr(enter, "calls", enter) or getattr(leave, "calls", leave):
+            compiled[sizes](*arguments)
+        else:
+            run(*sizes, stream_of(device), function, metadata, None, None, None, *arguments)
+
+    return start

@@ -44,9 +44,9 @@ def _start_worker(device: int) -> None:
     torch.cuda.set_device(device)
     run = JITFunction.run
 
-    def compile_only(function: Any, *arguments: Any, warmup: bool, **options: Any) -> Any:
+    def compile_only(function: Any, *arguments: Any, warmup: bool, **options: Any) -> None:
         # Reading `run` builds the launcher too, and raises if the kernel does not fit the card.
-        return run(function, *arguments, warmup=True, **options).run
+        _ = run(function, *arguments, warmup=True, **options).run
 
     JITFunction.run = compile_only
 

@@ -9,6 +9,8 @@ import torch
 
 from moekit.tuning.records import card_of
 
+_STAY = contextlib.nullcontext()
+
 
 @functools.cache
 def _installed() -> bool:
@@ -34,6 +36,13 @@ def interpreted() -> bool:
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Triton launches on the current device, wherever the tensors are."""
-    if device.type != "cuda" or device.index in (None, torch.cuda.current_device()):
-        return contextlib.nullcontext()
-    return torch.cuda.device(device)
+    index = _cuda_index(device)
+    if index is None or index == torch.cuda.current_device():
+        return _STAY
+    return torch.cuda.device(index)
+
+
+@functools.cache
+def _cuda_index(device: torch.device) -> int | None:
+    """Cached, as reading a device's type takes microseconds."""
+    return device.index if device.type == "cuda" else None

@@ -42,9 +42,10 @@ def experts_forward(
     *,
     options: Options,
 ) -> torch.Tensor:
-    if not hasattr(module, "moekit"):
+    if (borrower := getattr(module, "moekit", None)) is None:
         torch.compiler.disable(_adopt, reason="moekit probes a gate in one eager call")(module)
-    gate = module.moekit.gate
+        borrower = module.moekit
+    gate = borrower.gate
     if gate is None:
         own = inspect.unwrap(type(module).forward)
         return own(module, hidden_states, top_k_index, top_k_weights)
@@ -59,7 +60,7 @@ def experts_forward(
         backend = _traced(module, tensors, gate, options)
         run = backend.routes if normed else backend.run
     else:
-        experts = _borrowed(module, tensors, gate, options)
+        experts = _borrowed(module, borrower, tensors, gate, options)
         run = experts.routes if normed else experts.forward
     output = without_backward(lambda: run(x, routing), x, top_k_weights, *tensors.values())
     if normed:
@@ -85,7 +86,9 @@ def _adopt(module: Any) -> None:
     module.moekit = Borrower(gate)
 
 
-def _borrowed(module: Any, tensors: Tensors, gate: Gate, options: Options) -> Experts:
+def _borrowed(
+    module: Any, borrower: Borrower, tensors: Tensors, gate: Gate, options: Options
+) -> Experts:
     def build() -> _Built:
         narrow = scales_to_widen(module, tensors)
         wide = {name: scale.float() for name, scale in narrow.items()}
@@ -95,11 +98,11 @@ def _borrowed(module: Any, tensors: Tensors, gate: Gate, options: Options) -> Ex
             logger.info("%s %s", type(module).__name__, explain(experts))
         return experts, [(wide[name], scale.detach()) for name, scale in narrow.items()]
 
-    experts, copies = module.moekit.get(tensors.values(), options, build)
+    experts, copies = borrower.get(tensors.values(), options, build)
     for copy, scale in copies:
         copy.copy_(scale)  # nothing says when the module's are rewritten
-    if getattr(getattr(module, "_hf_hook", None), "offload", False):
-        module.moekit.release()  # accelerate is about to free these weights
+    if getattr(vars(module).get("_hf_hook"), "offload", False):
+        borrower.release()  # accelerate is about to free these weights
     return experts
 
 
