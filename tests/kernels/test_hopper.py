@@ -109,19 +109,7 @@ def test_packed_kernel_at_the_ends_of_its_range(chosen):
     assert error_on("gated", "nvfp4", 700, chosen) < 1e-2
 
 
-@pytest.mark.parametrize("layer", LAYERS)
-@pytest.mark.parametrize(
-    ("format", "chosen", "arguments"),
-    [
-        ("mxfp4", config("packed", 96, (128, 64, 4, 8, 1, 4, 128), (128, 64, 5, 4, 4)), {}),
-        ("int4", config("packed", 144, (128, 64, 4, 8, 1, 4, 128), (128, 64, 5, 8, 4)), {}),
-        ("mxfp8", config("packed", 272, (128, 64, 5, 8, 1, 2)), {}),
-        (None, WIDER, {}),
-        ("fp8-tensor", WIDER, STATIC),
-    ],
-    ids=str,
-)
-def test_every_width_of_a_tile_with_a_spare_run(format, chosen, arguments, layer):
+def experts_of_every_load(format, layer):
     parts, options = LAYERS[layer]
     loads = torch.arange(1, 600, 13)
     ids = torch.arange(len(loads)).repeat_interleave(loads)[torch.randperm(int(loads.sum()))]
@@ -129,12 +117,40 @@ def test_every_width_of_a_tile_with_a_spare_run(format, chosen, arguments, layer
     weights = random_weights(
         len(loads), HIDDEN, INTERMEDIATE, format=format, device="cuda", **parts
     )
-    x = tokens_of(len(ids), HIDDEN, "cuda")
+    return weights, options, tokens_of(len(ids), HIDDEN, "cuda"), routes
+
+
+SPARE_RUNS = [
+    ("mxfp4", config("packed", 96, (128, 64, 4, 8, 1, 4, 128), (128, 64, 5, 4, 4))),
+    ("int4", config("packed", 144, (128, 64, 4, 8, 1, 4, 128), (128, 64, 5, 8, 4))),
+    ("mxfp8", config("packed", 272, (128, 64, 5, 8, 1, 2))),
+    (None, WIDER),
+]
+
+
+@pytest.mark.parametrize(
+    ("format", "chosen", "arguments", "layer"),
+    [
+        *((*each, {}, layer) for each in SPARE_RUNS for layer in LAYERS),
+        ("fp8-tensor", WIDER, STATIC, "gated"),
+    ],
+    ids=str,
+)
+def test_every_width_of_a_tile_with_a_spare_run(format, chosen, arguments, layer):
+    weights, options, x, routes = experts_of_every_load(format, layer)
     found = run_with(chosen, build("triton", weights, **options, **arguments), x, routes)
     expected = build("reference", weights, **options, **arguments)(x, routes)
     # Row by row, as a single wrong one would vanish among so many.
     assert ((found - expected).float().norm(dim=1) / expected.float().norm(dim=1)).max() < 0.05
     assert relative_error(found, expected) < 1e-2
+
+
+def test_a_spare_run_changes_no_bit_of_squared_fp8_activations():
+    """The reference cannot judge single rows here. One channel can carry most of a row, and at a
+    tie between two FP8 codes either is right, though they are up to an eighth apart."""
+    weights, options, x, routes = experts_of_every_load("fp8-tensor", "ungated")
+    experts = build("triton", weights, **options, **STATIC)
+    assert torch.equal(run_with(WIDER, experts, x, routes), run_with(WIDE, experts, x, routes))
 
 
 def test_what_lies_between_rows_of_scales_is_not_read():
