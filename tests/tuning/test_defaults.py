@@ -25,6 +25,12 @@ def test_defaults_and_candidates_are_legal(format):
                     assert find_fault(config, of, card) is None
 
 
+@pytest.mark.parametrize(("intermediate", "warps_to_a_row"), [(256, 1), (2048, 2)])
+def test_one_token_shares_long_rows_of_down_even_when_blocks_abound(intermediate, warps_to_a_row):
+    down = default_config(problem(Shape(64, 8, 8192, intermediate), "fp8-block"), H100, 1).down
+    assert down.warps // down.blocks == warps_to_a_row
+
+
 @pytest.mark.parametrize("shape", ["olmoe", "glm-4.5-air", "llama-4-scout", "granite-1b"])
 @pytest.mark.parametrize("format", ["fp8-block", "fp8-channel", "mxfp4", "int4"])
 def test_quantized_models_off_the_grid_stay_on_hoppers_kernels(shape, format):

@@ -9,6 +9,8 @@ from moekit.tuning.limits import shared_bytes, tile_fault
 from moekit.tuning.records import Card, Problem
 
 _BOTH_WAYS = 6  # of the token kernel's tiles, which are tried with one stage and with two
+# Steps along the rows of `down`, from which a second warp pays however many blocks there are.
+_LONG_WALK = 32
 
 
 def tiles_of(problem: Problem, card: Card, kernel: str, tokens: int, *, up: bool) -> list[Tile]:
@@ -40,6 +42,8 @@ def _token_shapes(problem: Problem, card: Card, up: bool) -> Iterator[Tile]:
         # Warps share a row until there are enough of them to keep memory busy.
         wanted = (9 if up else 13) * card.processors
         sharing = min(4, power_above(wanted / blocks), power_above(items / depth))
+        if not up and items >= _LONG_WALK * depth:
+            sharing = max(2, sharing)
         warps = max(warps, sharing * more)
         return Tile(rows, depth, 1, warps, warps // (sharing * more), reach)
 
