@@ -1,4 +1,7 @@
-"""Starting kernels without Triton's look-up, which takes longer than many of them run."""
+"""Starting kernels without Triton's look-up, which takes longer than many of them run.
+
+For the same reason callers round up with `-(-a // b)`: `triton.cdiv` is slow on the host.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

@@ -1,6 +1,7 @@
 """The configs that the tuner tries."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -48,10 +49,9 @@ def _widths(problem: Problem, tokens: int) -> Iterator[tuple[str, int]]:
             yield "wide", 192
         if load > 40:
             return
-    if "packed" not in problem.kernels:
-        yield from (("portable", width) for width in sorted({*map(tile_width, (load, 0.7 * load))}))
-        return
-    for width in sorted({packed_width(problem, load), packed_width(problem, 0.7 * load)}):
-        yield "packed", width
-    if load >= 192 and problem.weight_bits == 8 and not problem.block_scales:
-        yield "packed", 272
+    kernel = "packed" if "packed" in problem.kernels else "portable"
+    width_for = functools.partial(packed_width, problem) if kernel == "packed" else tile_width
+    for width in sorted({width_for(load), width_for(0.7 * load)}):
+        yield kernel, width
+    if kernel == "packed" and load >= 192 and problem.weight_bits == 8 and not problem.block_scales:
+        yield kernel, 272

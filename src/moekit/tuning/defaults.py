@@ -31,14 +31,18 @@ def default_config(problem: Problem, card: Card, tokens: int) -> Config:
     return first_config(problem, card, "portable", tile_width(load))
 
 
-def tile_width(load: float) -> int:
+def _busy(load: float) -> float:
     """Enough tokens for nearly every expert, as a second tile reads the weights again."""
-    return min(128, max(8, power_above(load + 1.5 * math.sqrt(load))))
+    return load + 1.5 * math.sqrt(load)
+
+
+def tile_width(load: float) -> int:
+    return min(128, max(8, power_above(_busy(load))))
 
 
 def packed_width(problem: Problem, load: float) -> int:
     """As `tile_width`, in the finer steps that the packed kernel has from 64 tokens on."""
-    busy = load + 1.5 * math.sqrt(load)
+    busy = _busy(load)
     if problem.block_scales or busy <= 64:
         return tile_width(load)
     return 96 if busy <= 80 else 128 if busy <= 128 else 144
