@@ -1,5 +1,6 @@
 """The routing record, a router's rule, and the rule's plain PyTorch specification."""
 
+from collections.abc import Hashable
 from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
@@ -108,6 +109,10 @@ class Scores(NamedTuple):
     logits: torch.Tensor  # [tokens, experts]
     selection_bias: torch.Tensor | None  # fp32 [experts]
     ids: torch.Tensor | None  # [tokens, top_k], where a hash table has already chosen
+
+    def kind(self) -> Hashable:
+        """All of it that a kernel is compiled for."""
+        return self.rule, *[None if part is None else part.dtype for part in self[1:]]
 
 
 def route(scores: Scores) -> Routing:

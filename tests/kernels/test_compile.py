@@ -48,10 +48,11 @@ HOPPER = {
     "packed mxfp4": (NARROW, {"format": "mxfp4"}),
     "packed block": (NARROW, {"format": "fp8-block"}),
     "wide bf16": (WIDE, {"bias": True, "activation": "swiglu-oai"}),
-    "wide fp16": (WIDER, {"dtype": torch.float16, "tokens": 600, **UNGATED}),
+    "wider fp16": (WIDER, {"dtype": torch.float16, "tokens": 600, **UNGATED}),
     "wide block": (WIDE, {"format": "fp8-block", "tokens": 600, "router": GROUPED}),
     "wide channel": (WIDE, {"format": "fp8-channel", **UNGATED}),
-    "wide static": (WIDER, {"format": "fp8-tensor", **STATIC}),
+    "wide static": (WIDE, {"format": "fp8-tensor", **STATIC}),
+    "wider static": (WIDER, {"format": "fp8-tensor", **STATIC}),
 }
 
 

@@ -1,7 +1,10 @@
+import itertools
+
 import pytest
 import torch
 
 from moekit import Router, routing
+from moekit.errors import FLOAT_DTYPES
 from moekit.kernels.launching import Launcher
 from moekit.kernels.router import route
 
@@ -64,3 +67,19 @@ def test_logits_may_be_16_bit_and_strided(device):
     assert_follows_the_specification(
         scores_of("softmax", lambda size: torch.randn(size, 5).bfloat16().T, device)
     )
+
+
+@pytest.mark.gpu
+def test_routers_of_one_rule_each_get_their_own_kernel():
+    table = torch.randint(16, (40, 2))
+    options = [{}, {"selection_bias": torch.randn(16)}, {"table": table}, {"table": table.int()}]
+    routers = [Router(16, 2, **one).cuda() for one in options]
+    for tokens, dtype, router in itertools.product((1, 16, 37), FLOAT_DTYPES, routers):
+        logits = torch.randn(tokens, 16, dtype=dtype, device="cuda")
+        token_ids = torch.arange(tokens, device="cuda")
+        found, expected = (
+            router(logits, token_ids),
+            routing.route(router._scores(logits, token_ids)),
+        )
+        assert torch.equal(found.ids, expected.ids)
+        torch.testing.assert_close(found.weights, expected.weights, rtol=2e-5, atol=0)

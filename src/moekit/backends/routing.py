@@ -1,9 +1,16 @@
 """Routing on whichever device holds the logits."""
 
+import functools
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
+
 import torch
 
 from moekit.backends.triton.availability import on_device, why_unavailable
 from moekit.routing import Routing, Scores, route
+
+if TYPE_CHECKING:
+    from moekit.kernels.launching import Launcher
 
 
 def route_on_device(scores: Scores) -> Routing:
@@ -11,7 +18,14 @@ def route_on_device(scores: Scores) -> Routing:
     if device.type != "cuda" or torch.compiler.is_compiling() or why_unavailable(device):
         return route(scores)
     from moekit.kernels import router
-    from moekit.kernels.launching import Launcher
 
     with on_device(device):
-        return router.route(Launcher(), scores)
+        return router.route(_launcher(device, scores.kind()), scores)
+
+
+@functools.cache
+def _launcher(device: torch.device, kind: Hashable) -> "Launcher":
+    """One for each device, as a kernel is loaded on each."""
+    from moekit.kernels.launching import Launcher  # which needs Triton
+
+    return Launcher()

@@ -102,17 +102,12 @@ class Launches:
         """Besides the config, all of a call that its kernels are compiled for."""
         tokens, sizes = x.shape[0], self.sizes.value
         rows = None if isinstance(x, torch.Tensor) else (x.format, x.scale.dtype)
-        parts = choice[1:] if isinstance(choice, Scores) else (choice.ids, choice.weights)
-        rule = choice.rule if isinstance(choice, Scores) else None
-        dtypes = [None if part is None else part.dtype for part in parts]
-        return (
-            tokens == 1,
-            variant(tokens, sizes.top_k, sizes.experts),
-            x.dtype,
-            rows,
-            rule,
-            *dtypes,
+        routes = (
+            choice.kind()
+            if isinstance(choice, Scores)
+            else (choice.ids.dtype, choice.weights.dtype)
         )
+        return tokens == 1, variant(tokens, sizes.top_k, sizes.experts), x.dtype, rows, routes
 
     @functools.cached_property
     def _token_layer(self) -> "token.TokenLayer":
