@@ -1,7 +1,8 @@
 """DeepEP's contract over gloo, behind the signatures of a real wheel.
 
 It is as unkind as the contract allows: results hold garbage until they are waited for, padding
-rows hold NaN and valid-looking ids, and a wrong dtype or width is an error.
+rows hold NaN and valid-looking ids, a wrong dtype or width is an error, and `destroy` waits for
+every rank.
 """
 
 import ast
@@ -89,6 +90,11 @@ class _Group:
         self.rank, self.size = call.group.rank(), call.group.size()
         sys.modules["deep_ep"].built.append(self)
 
+    def leave(self):
+        assert self.built.explicitly_destroy
+        distributed.barrier(self.group)
+        self.destroyed = True
+
     def everyones(self, *tensors):
         """Each tensor of every rank, concatenated; and where this rank's rows are in that."""
         assert not self.destroyed
@@ -134,8 +140,7 @@ class Buffer(_Group):
 
     @real
     def destroy(self, _):
-        assert self.built.explicitly_destroy
-        self.destroyed = True
+        self.leave()
 
     @staticmethod
     @real
@@ -245,8 +250,7 @@ class ElasticBuffer(_Group):
 
     @real
     def destroy(self, _):
-        assert self.built.explicitly_destroy
-        self.destroyed = True
+        self.leave()
 
     @real
     def dispatch(self, call):

@@ -9,13 +9,14 @@ from torch import distributed
 
 from moekit import MoEError, Parallel, Routing
 from moekit.parallel import Channel, open_transport
-from tests.parallel import interpreted
+from tests.parallel import deepep_double, interpreted
 from tests.parallel.cases import COLLECTIVE_TRANSPORTS, assert_same_output, over_world, pair, tokens
 from tests.parallel.world import DIED, World
 
 TIMEOUT = 2
 # Time for a busy machine to schedule the ranks. The process group's own limit is ten minutes.
 SLACK = 5
+DEEP_EP = ("deepep-high-throughput", "deepep-low-latency", "deepep-v2")
 
 
 def over_capacity(dispatch):
@@ -71,46 +72,65 @@ def test_until_it_is_checked_a_fault_is_a_flag_and_an_output_of_nan(worlds, disp
 
 def prepared(layout):
     """A layer that has run once, with a timeout that the ranks' start-up cannot use up."""
-    world = distributed.group.WORLD
+    world, dtype = distributed.group.WORLD, torch.float32
+    if layout in DEEP_EP:
+        deepep_double.install()
+        dtype = torch.bfloat16
     for timeout in (30, TIMEOUT):
         parallel = Parallel(tensor_group=world, timeout=timeout)
-        _, spread = pair(parallel if layout == "tensor" else over_world(layout, timeout=timeout))
+        parallel = parallel if layout == "tensor" else over_world(layout, timeout=timeout)
+        _, spread = pair(parallel, dtype=dtype)
         distributed.barrier()
-        spread(tokens(2, seed=0))
-    return spread
+        spread(x := tokens(2, dtype=dtype, seed=0))
+    return spread, x
 
 
-def assert_gives_up_in_time(spread):
+def assert_gives_up_in_time(spread, x, message=f"lost a peer.* timeout of {TIMEOUT} s"):
     start = time.monotonic()
     for _ in range(3):  # the later calls must not wait again
-        with pytest.raises(MoEError, match=f"lost a peer.* timeout of {TIMEOUT} s"):
-            spread(tokens(2, seed=0))
-    with pytest.raises(MoEError, match="lost a peer"):
+        with pytest.raises(MoEError, match=message):
+            spread(x)
+    with pytest.raises(MoEError, match=message):
         spread.check()
     spread.close()
     distributed.destroy_process_group()  # which waits for any collective that is still running
     assert time.monotonic() - start < TIMEOUT + SLACK
 
 
-def dying(layout):
-    spread = prepared(layout)
+def dying(layout, *message):
+    spread, x = prepared(layout)
     if distributed.get_rank() == 1:
         # Between dispatch and combine.
         spread.experts.register_forward_hook(lambda *_: os._exit(1))
-    assert_gives_up_in_time(spread)
+    assert_gives_up_in_time(spread, x, *message)
 
 
-def stalling(layout, path):
-    spread = prepared(layout)
-    if distributed.get_rank() == 0:
-        assert_gives_up_in_time(spread)
-        path.touch()
-        return
+def wait_for(path):
     deadline = time.monotonic() + 60
     while not path.exists() and time.monotonic() < deadline:
         time.sleep(0.05)
+
+
+def stalling(layout, path):
+    spread, x = prepared(layout)
+    if distributed.get_rank() == 0:
+        assert_gives_up_in_time(spread, x)
+        path.touch()
+        return
+    wait_for(path)
     # It is too late for a sound result, and must not get a silent one.
-    assert_gives_up_in_time(spread)
+    assert_gives_up_in_time(spread, x)
+
+
+def closing_alone(layout, path):
+    spread, _ = prepared(layout)
+    if distributed.get_rank() == 1:
+        wait_for(path)
+        os._exit(1)
+    start = time.monotonic()
+    spread.close()
+    path.touch()
+    assert time.monotonic() - start < TIMEOUT + SLACK
 
 
 @pytest.mark.parametrize("layout", [*COLLECTIVE_TRANSPORTS, interpreted.NAME, "tensor"])
@@ -121,6 +141,17 @@ def test_a_rank_that_dies_gives_every_survivor_an_error_in_time(layout):
 @pytest.mark.parametrize("layout", ["all-to-all", "low-latency", interpreted.NAME])
 def test_a_rank_that_stalls_gives_both_sides_an_error_in_time(layout, tmp_path):
     World(2).run(stalling, layout, tmp_path / "gave-up", last=True)
+
+
+@pytest.mark.parametrize("dispatch", DEEP_EP)
+def test_a_failure_in_deepep_is_final_and_close_returns(dispatch):
+    found = World(2).run(dying, dispatch, f"{dispatch} failed on rank 0", may_die=[1])
+    assert found == [None, DIED]
+
+
+@pytest.mark.parametrize("layout", ["low-latency", interpreted.NAME, *DEEP_EP])
+def test_close_returns_when_a_peer_went_silent_after_the_last_call(layout, tmp_path):
+    assert World(2).run(closing_alone, layout, tmp_path / "closed", may_die=[1]) == [None, DIED]
 
 
 def disagreeing():

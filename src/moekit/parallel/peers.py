@@ -89,7 +89,12 @@ class Peers:
         while not done.query():
             if time.monotonic() > deadline:
                 self.group.abort()
-                self._fail(TimeoutError("a collective did not finish"))
+                self._lose_peer(TimeoutError("a collective did not finish"))
+
+    def give_up(self, message: str, cause: Exception) -> NoReturn:
+        """Raise, now and in every later call: the ranks no longer agree on what comes next."""
+        self._failure = message
+        raise MoEError(message) from cause
 
     def _start(
         self,
@@ -107,21 +112,20 @@ class Peers:
         try:
             work = collective(*arguments, options)
         except RuntimeError as error:
-            self._fail(error)
+            self._lose_peer(error)
 
         def wait() -> torch.Tensor:
             try:
                 work.wait() if result.is_cuda and self._has_nccl else work.wait(limit)
             except RuntimeError as error:
-                self._fail(error)
+                self._lose_peer(error)
             return result
 
         return wait
 
-    def _fail(self, error: Exception) -> NoReturn:
-        # The ranks no longer agree on which collective comes next, so the failure is final.
-        self._failure = (
+    def _lose_peer(self, error: Exception) -> NoReturn:
+        self.give_up(
             f"rank {self.rank} of {self.size} lost a peer, which died or did not answer within "
-            f"the timeout of {self.timeout:g} s: {str(error).splitlines()[0]}"
+            f"the timeout of {self.timeout:g} s: {str(error).splitlines()[0]}",
+            error,
         )
-        raise MoEError(self._failure) from error

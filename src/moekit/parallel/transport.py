@@ -164,7 +164,7 @@ class Transport(abc.ABC):
         self._check_capacity()
 
     def close(self) -> None:  # noqa: B027
-        """Release buffers. It must not wait for the peers, who may be dead."""
+        """Release buffers. The peers may be dead, so only `self.peers` may wait for them."""
 
     @classmethod
     def require_options(cls, options: Mapping[str, Any]) -> None:

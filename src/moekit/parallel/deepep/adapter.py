@@ -87,8 +87,15 @@ class DeepEp(Transport):
 
     def close(self) -> None:
         self.shared.users -= 1
-        if not self.shared.users:
-            _BUFFERS.pop((self.name, self.channel)).buffer.destroy()
+        if self.shared.users:
+            return
+        del _BUFFERS[self.name, self.channel]
+        # `destroy` waits for every rank, with no limit, so without them all the buffer must leak.
+        try:
+            self.peers.gather_objects(None, self.channel.device)
+        except (MoEError, RuntimeError):  # the second, once DeepEP has ended the CUDA context
+            return
+        self.buffer.destroy()
 
     def widen(self, rows: torch.Tensor) -> torch.Tensor:
         padding = self.width - rows.shape[1]
@@ -121,7 +128,7 @@ class DeepEp(Transport):
         try:
             yield
         except (RuntimeError, AssertionError) as error:
-            raise MoEError(f"{self.name} failed on rank {self.peers.rank}: {error}") from error
+            self.peers.give_up(f"{self.name} failed on rank {self.peers.rank}: {error}", error)
 
 
 def merge_repeats(routing: Routing) -> Routing:
