@@ -7,11 +7,11 @@ import pytest
 import torch
 from torch import distributed
 
-from moekit import Format, MoEError, Routing, quantize_rows
+from moekit import Format, MoEError, Parallel, Routing, quantize_rows
 from moekit.parallel import Channel, open_transport
-from tests.parallel import deepep_double
-from tests.parallel.cases import assert_close, assert_same_output, over_world, pair, tokens
-from tests.support import random_routing
+from tests.parallel import deepep_double, interpreted
+from tests.parallel.cases import assert_close, assert_same_output, grid, over_world, pair, tokens
+from tests.support import TOLERANCE, random_routing
 
 HIGH, LOW, V2 = "deepep-high-throughput", "deepep-low-latency", "deepep-v2"
 UE8M0 = Format("fp8-group128", scale_type="ue8m0")
@@ -46,6 +46,100 @@ def plain_rows(dispatch, options):
 @modes
 def test_each_mode_matches_one_process_and_shares_one_buffer(worlds, dispatch, options):
     worlds[3].run(plain_rows, dispatch, options)
+
+
+def lopsided(dispatch, options):
+    whole, spread = layers(dispatch, options, experts=8, top_k=2)
+    assert_same_output(whole, spread, tokens(0, dtype=BF16))
+    received = []
+    spread.experts.register_forward_pre_hook(lambda _, inputs: received.append(inputs[1].ids.shape))
+    for held in spread.placement():
+        routing = Routing(torch.tensor([held[:2]] * 16), torch.rand(16, 2))
+        assert_same_output(whole, spread, tokens(16, dtype=BF16), routing=routing)
+    [(_, transport)] = spread.spread._transports.values()
+    most_rows, most_routes = transport.most_rows(transport.channel, 16)  # they size the workspace
+    assert all(rows <= most_rows and routes <= most_routes for rows, routes in received)
+    spread.close()
+
+
+@modes
+def test_no_rank_need_have_tokens_and_one_may_get_them_all(worlds, dispatch, options):
+    worlds[3].run(lopsided, dispatch, options)
+
+
+def padded_with_garbage(dispatch, options):
+    ids = torch.tensor([[0, 6], [-1, 7], [7, -1]])
+    routing = Routing(ids, torch.tensor([[1, 1], [1, torch.nan], [torch.inf, 1]]))
+    for format in ("none", "fp8-tensor", "fp8-group128"):
+        whole, spread = layers(dispatch, options, shared=None, input_format=format)
+        x = tokens(3, dtype=BF16, seed=0)
+        x[1:] = 0
+        expected = spread(x, routing=routing)
+        assert_close(expected, whole(x, routing=routing), 3e-2 if format == "fp8-tensor" else None)
+        assert not expected[1:].any()
+        for garbage in (torch.nan, 1e30):
+            x[1:] = garbage
+            assert torch.equal(spread(x, routing=routing), expected)
+        spread.close()
+
+
+@modes
+def test_holes_give_zeros_and_their_garbage_steers_no_scale(worlds, dispatch, options):
+    worlds[2].run(padded_with_garbage, dispatch, options)
+
+
+def on_a_grid(dispatch, options):
+    deepep_double.install()
+    parallel = Parallel(**grid(), dispatch=dispatch, max_tokens=8, transport_options=options)
+    whole, spread = pair(parallel, dtype=BF16, format="fp8-block", intermediate=384)
+    row = distributed.get_rank() // 2
+    for counts in ((5, 2), (0, 3)):
+        assert_same_output(whole, spread, tokens(counts[row], dtype=BF16, seed=row))
+    spread.close()
+
+
+@modes
+def test_with_a_tensor_group_the_scale_and_the_shared_expert_count_once(worlds, dispatch, options):
+    worlds[4].run(on_a_grid, dispatch, options)
+
+
+def rebalanced(dispatch, options):
+    sizes = {"experts": 4, "top_k": 2, "format": "nvfp4"}
+    whole, spread = layers(dispatch, options, settings={"spare_slots": 1}, **sizes)
+    scale = whole.experts.up_global_scale * torch.tensor([1, 2, 4, 8])
+    for layer in (whole, spread):
+        layer.update_weights({"experts.up_global_scale": scale})
+    for placement in ([(3, 1, 2), (0, 0)], [(0, 2, 0), (3, 1)]):
+        spread.rebalance(placement)
+        assert_same_output(whole, spread, tokens(9, dtype=BF16))
+    spread.close()
+
+
+@modes
+def test_rebalancing_keeps_outputs_with_replicas_and_an_empty_slot(worlds, dispatch, options):
+    worlds[2].run(rebalanced, dispatch, options)
+
+
+def with_backend(dispatch, options, backend):
+    deepep_double.install()
+    interpreted.mend_once()
+    sizes = {"experts": 4, "top_k": 2, "hidden": 160, "intermediate": 32, "shared": None}
+    for format in ("none", "fp8-group128"):
+        parallel = over_world(dispatch, max_tokens=4, wire_format=format, transport_options=options)
+        whole, spread = pair(
+            parallel, dtype=BF16, options={"backend": backend}, whole_backend="reference", **sizes
+        )
+        x = tokens(1 + 2 * distributed.get_rank(), 160, BF16)
+        found, routing = spread(x, return_routing=True)
+        rows = x if format == "none" else quantize_rows(x, format)
+        assert_close(found, whole.experts(rows, routing), TOLERANCE[BF16])
+        spread.close()
+
+
+@modes
+@pytest.mark.parametrize("backend", ["cpu", "triton"])
+def test_every_backend_reads_rows_where_deepep_leaves_them(worlds, dispatch, options, backend):
+    worlds[2].run(with_backend, dispatch, options, backend)
 
 
 def special_weighting(dispatch, options):
