@@ -165,7 +165,8 @@ def run(job: Job, ceilings: Ceilings | None = None) -> list[dict[str, Any]]:
         for row in rows_of(job, ceilings):
             rows.append(row)
     except Exception:  # one contender's failure must not cost the other figures
-        print(*job[:3], "failed:", traceback.format_exc(limit=-3)[-900:], flush=True)
+        outcome = "failed:" if ceilings else "did not compile ahead, and gets another try alone:"
+        print(*job[:3], outcome, traceback.format_exc(limit=-3)[-900:], flush=True)
     if not job.contender.startswith("moekit"):
         gc.collect()  # vLLM's layers hold cycles
     torch.cuda.empty_cache()
