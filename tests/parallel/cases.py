@@ -6,12 +6,13 @@ import functools
 import torch
 from torch import distributed
 
-from moekit import Experts, MoE, Options, Parallel, Router
+from moekit import Experts, MoE, Options, Parallel, Router, quantize_rows
 from tests.support import random_weights, relative_error
 
 # Each rank's part is rounded to the dtype once, and their sum once more.
 TOLERANCE = {torch.float32: 2e-6, torch.bfloat16: 5e-3}
 COLLECTIVE_TRANSPORTS = ("all-gather", "all-to-all", "low-latency")
+DEEP_EP_TRANSPORTS = ("deepep-high-throughput", "deepep-low-latency", "deepep-v2")
 
 
 def over_world(dispatch="all-to-all", **settings):
@@ -85,3 +86,21 @@ def assert_same_output(whole, spread, x, **arguments):
     before = x.clone()
     assert_close(spread(x, **arguments), whole(x, **arguments))
     assert torch.equal(x, before)
+
+
+def assert_same_on_rounded_rows(whole, spread, x, wire_format, tolerance=None):
+    """The whole layer's experts are given the rows as they travel."""
+    found, routing = spread(x, return_routing=True)
+    rows = x if wire_format == "none" else quantize_rows(x, wire_format)
+    assert_close(found, whole.experts(rows, routing), tolerance)
+
+
+def assert_padding_is_ignored(spread, x, routing):
+    """Every row but the first is padding. Gives the output."""
+    x = x.clone()
+    x[1:] = 0
+    expected = spread(x, routing=routing)
+    for garbage in (torch.nan, 1e30):
+        x[1:] = garbage
+        assert expected[0].any() and torch.equal(spread(x, routing=routing), expected)
+    return expected

@@ -10,10 +10,20 @@ from torch import distributed
 from moekit import Format, MoEError, Parallel, Routing, quantize_rows
 from moekit.parallel import Channel, open_transport
 from tests.parallel import deepep_double, interpreted
-from tests.parallel.cases import assert_close, assert_same_output, grid, over_world, pair, tokens
+from tests.parallel.cases import (
+    DEEP_EP_TRANSPORTS,
+    assert_close,
+    assert_padding_is_ignored,
+    assert_same_on_rounded_rows,
+    assert_same_output,
+    grid,
+    over_world,
+    pair,
+    tokens,
+)
 from tests.support import TOLERANCE, random_routing
 
-HIGH, LOW, V2 = "deepep-high-throughput", "deepep-low-latency", "deepep-v2"
+HIGH, LOW, V2 = DEEP_EP_TRANSPORTS
 UE8M0 = Format("fp8-group128", scale_type="ue8m0")
 BF16 = torch.bfloat16
 modes = pytest.mark.parametrize(
@@ -73,13 +83,9 @@ def padded_with_garbage(dispatch, options):
     for format in ("none", "fp8-tensor", "fp8-group128"):
         whole, spread = layers(dispatch, options, shared=None, input_format=format)
         x = tokens(3, dtype=BF16, seed=0)
-        x[1:] = 0
-        expected = spread(x, routing=routing)
-        assert_close(expected, whole(x, routing=routing), 3e-2 if format == "fp8-tensor" else None)
-        assert not expected[1:].any()
-        for garbage in (torch.nan, 1e30):
-            x[1:] = garbage
-            assert torch.equal(spread(x, routing=routing), expected)
+        found = assert_padding_is_ignored(spread, x, routing)
+        assert_close(found, whole(x, routing=routing), 3e-2 if format == "fp8-tensor" else None)
+        assert not found[1:].any()
         spread.close()
 
 
@@ -130,9 +136,7 @@ def with_backend(dispatch, options, backend):
             parallel, dtype=BF16, options={"backend": backend}, whole_backend="reference", **sizes
         )
         x = tokens(1 + 2 * distributed.get_rank(), 160, BF16)
-        found, routing = spread(x, return_routing=True)
-        rows = x if format == "none" else quantize_rows(x, format)
-        assert_close(found, whole.experts(rows, routing), TOLERANCE[BF16])
+        assert_same_on_rounded_rows(whole, spread, x, format, TOLERANCE[BF16])
         spread.close()
 
 

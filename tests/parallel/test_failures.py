@@ -10,13 +10,19 @@ from torch import distributed
 from moekit import MoEError, Parallel, Routing
 from moekit.parallel import Channel, open_transport
 from tests.parallel import deepep_double, interpreted
-from tests.parallel.cases import COLLECTIVE_TRANSPORTS, assert_same_output, over_world, pair, tokens
+from tests.parallel.cases import (
+    COLLECTIVE_TRANSPORTS,
+    DEEP_EP_TRANSPORTS,
+    assert_same_output,
+    over_world,
+    pair,
+    tokens,
+)
 from tests.parallel.world import DIED, World
 
 TIMEOUT = 2
 # Time for a busy machine to schedule the ranks. The process group's own limit is ten minutes.
 SLACK = 5
-DEEP_EP = ("deepep-high-throughput", "deepep-low-latency", "deepep-v2")
 
 
 def over_capacity(dispatch):
@@ -73,7 +79,7 @@ def test_until_it_is_checked_a_fault_is_a_flag_and_an_output_of_nan(worlds, disp
 def prepared(layout):
     """A layer that has run once, with a timeout that the ranks' start-up cannot use up."""
     world, dtype = distributed.group.WORLD, torch.float32
-    if layout in DEEP_EP:
+    if layout in DEEP_EP_TRANSPORTS:
         deepep_double.install()
         dtype = torch.bfloat16
     for timeout in (30, TIMEOUT):
@@ -143,13 +149,13 @@ def test_a_rank_that_stalls_gives_both_sides_an_error_in_time(layout, tmp_path):
     World(2).run(stalling, layout, tmp_path / "gave-up", last=True)
 
 
-@pytest.mark.parametrize("dispatch", DEEP_EP)
+@pytest.mark.parametrize("dispatch", DEEP_EP_TRANSPORTS)
 def test_a_failure_in_deepep_is_final_and_close_returns(dispatch):
     found = World(2).run(dying, dispatch, f"{dispatch} failed on rank 0", may_die=[1])
     assert found == [None, DIED]
 
 
-@pytest.mark.parametrize("layout", ["low-latency", interpreted.NAME, *DEEP_EP])
+@pytest.mark.parametrize("layout", ["low-latency", interpreted.NAME, *DEEP_EP_TRANSPORTS])
 def test_close_returns_when_a_peer_went_silent_after_the_last_call(layout, tmp_path):
     assert World(2).run(closing_alone, layout, tmp_path / "closed", may_die=[1]) == [None, DIED]
 

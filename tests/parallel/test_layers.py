@@ -16,6 +16,8 @@ from tests.parallel import interpreted
 from tests.parallel.cases import (
     COLLECTIVE_TRANSPORTS,
     assert_close,
+    assert_padding_is_ignored,
+    assert_same_on_rounded_rows,
     assert_same_output,
     grid,
     over_world,
@@ -169,8 +171,7 @@ def rounded_on_the_wire(dispatch):
         # The rows' groups need not be the weights'.
         parallel = over_world(dispatch, wire_format=format)
         whole, spread = pair(parallel, hidden=160, format="fp8-block", shared=None)
-        found, routing = spread(x, return_routing=True)
-        assert_close(found, whole.experts(moekit.quantize_rows(x, format), routing))
+        assert_same_on_rounded_rows(whole, spread, x, format)
     for name, scales in (("fp8-group128", {}), ("nvfp4", {"input_scale": 0.002})):
         scales |= {"down_input_scale": 0.01} if scales else {}
         parallel = over_world(dispatch, wire_format=name if scales else "auto")
@@ -191,12 +192,7 @@ def padded_with_garbage(dispatch):
     for wire_format, input_format in (("nvfp4", "none"), ("auto", "fp8-tensor"), ("auto", "mxfp8")):
         parallel = over_world(dispatch, wire_format=wire_format, max_tokens=4)
         _, spread = pair(parallel, shared=None, options={"input_format": input_format})
-        x = tokens(3)
-        x[1:] = 0
-        expected = spread(x, routing=routing)
-        for garbage in (torch.nan, 1e30):
-            x[1:] = garbage
-            assert expected[0].any() and torch.equal(spread(x, routing=routing), expected)
+        assert_padding_is_ignored(spread, tokens(3), routing)
 
 
 @pytest.mark.parametrize("dispatch", [*COLLECTIVE_TRANSPORTS, interpreted.NAME])

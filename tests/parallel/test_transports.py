@@ -5,11 +5,11 @@ import torch
 from torch import distributed
 
 from benchmarks import wire
-from moekit import Routing, quantize_rows
+from moekit import Routing
 from tests.parallel import interpreted
 from tests.parallel.cases import (
     COLLECTIVE_TRANSPORTS,
-    assert_close,
+    assert_same_on_rounded_rows,
     assert_same_output,
     over_world,
     pair,
@@ -111,9 +111,7 @@ def with_backend(dispatch, backend):
         sizes = {"experts": 4, "top_k": 2, "hidden": 64, "intermediate": 32, "shared": None}
         whole, spread = pair(parallel, options={"backend": backend}, whole_backend="cpu", **sizes)
         x = tokens(1 + 2 * distributed.get_rank(), 64)
-        found, routing = spread(x, return_routing=True)
-        rows = x if wire_format == "none" else quantize_rows(x, wire_format)
-        assert_close(found, whole.experts(rows, routing))
+        assert_same_on_rounded_rows(whole, spread, x, wire_format)
 
 
 @pytest.mark.parametrize("dispatch", TRANSPORTS)
