@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 import torch
 
 import moekit
+from moekit.experts import backend_of, description_of
 from moekit.measuring.accuracy import exact_output
 from moekit.measuring.figures import check
 from moekit.measuring.timing import Ceilings, measure_ceilings, time_calls, work_of
@@ -100,10 +101,10 @@ def build_moekit(job: Job) -> tuple[Workload, moekit.MoE]:
     workload, shape = job.workload, job.workload.shape
     layer = random_layer(workload, DEVICE)
     if job.contender == "moekit-untuned" and DEVICE.type == "cuda":
-        layer.experts._backend().schedule(shape.top_k, workload.dtype).forget_file()
+        backend_of(layer.experts).schedule(shape.top_k, workload.dtype).forget_file()
     if job.contender != "moekit-holes":
         return workload, layer
-    local, ids = layer.experts._describe(), torch.arange(4 * shape.experts, device=DEVICE)
+    local, ids = description_of(layer.experts), torch.arange(4 * shape.experts, device=DEVICE)
     expert_map = torch.where(ids < shape.experts, ids, -1)
     experts = moekit.Experts(gate=local.gate, up=local.up, down=local.down, expert_map=expert_map)
     wider = dataclasses.replace(workload, shape=dataclasses.replace(shape, experts=len(ids)))

@@ -7,6 +7,7 @@ import torch
 
 import moekit
 from moekit import Experts, Format, Options, Routing
+from moekit.experts import backend_of
 
 WEIGHT_FORMATS = [
     *("fp8-tensor", "fp8-channel", "fp8-block", "mxfp8", "mxfp4", "nvfp4", "int8", "int4"),
@@ -101,7 +102,7 @@ def routing_of(ids, weights=None, *, device="cpu"):
 def error_against_reference(weights, x, routing, **arguments):
     """Of the backend that `auto` chooses, which must not be the reference itself."""
     experts = build("auto", weights, **arguments)
-    assert experts._backend().name != "reference"
+    assert backend_of(experts).name != "reference"
     found = experts(x, routing)
     assert found.dtype == x.dtype
     return relative_error(found, build("reference", weights, **arguments)(x, routing))

@@ -12,6 +12,7 @@ import torch
 import moekit
 from moekit import Activation, Experts, Format, MoEError, QuantizedWeight, Routing
 from moekit.backends import chunks
+from moekit.experts import backend_of
 from moekit.formats.elements import E4M3, pack_nibbles
 from moekit.formats.weights import COLUMNS, ROWS, select_experts, shard
 from moekit.options import ROW_FORMATS
@@ -128,7 +129,7 @@ def test_a_batch_past_the_workspace_ceiling_runs_in_chunks(input_format, monkeyp
     x = moekit.quantize_rows(x, input_format) if input_format else x
     whole = experts(x, routing), experts.routes(x, routing)
     monkeypatch.setattr(chunks, "WORKSPACE_CEILING", 2**17)
-    assert experts._backend().workspace_bytes(50, 2) == experts._backend().workspace_bytes(25, 2)
+    assert backend_of(experts).workspace_bytes(50, 2) == backend_of(experts).workspace_bytes(25, 2)
     assert relative_error(experts(x, routing), whole[0]) < 1e-6
     assert relative_error(experts.routes(x, routing), whole[1]) < 1e-6
 

@@ -20,7 +20,13 @@ from moekit.errors import (
     require_tensor,
 )
 from moekit.formats.codec import Parts
-from moekit.formats.tensors import QuantizedRows, QuantizedWeight, static_scale
+from moekit.formats.tensors import (
+    QuantizedRows,
+    QuantizedWeight,
+    parts_of,
+    static_scale,
+    weight_from_parts,
+)
 from moekit.formats.weights import Weight, format_name, format_of
 from moekit.inference import InferenceModule, without_backward
 from moekit.options import Options
@@ -100,7 +106,7 @@ class Experts(InferenceModule):
         tensors = {name: getattr(layer, name) for name in _STATIC_SCALES}
         for name in PROJECTIONS:
             weight = getattr(layer, name)
-            parts = weight._parts if isinstance(weight, QuantizedWeight) else (weight,)
+            parts = parts_of(weight) if isinstance(weight, QuantizedWeight) else (weight,)
             tensors |= {
                 f"{name}_{suffix}": part for suffix, part in zip(_SUFFIXES, parts, strict=False)
             }
@@ -140,14 +146,14 @@ class Experts(InferenceModule):
 
     def _route_and_run(self, x: Rows, scores: Scores) -> torch.Tensor:
         """`forward` from logits, for callers that do not need the routing."""
-        backend = self._backend()
+        backend = backend_of(self)
         self._check_rows(x, scores.logits, "logits", backend.description)
         if not x.shape[0]:
             return torch.zeros(x.shape, dtype=x.dtype, device=x.device)
         return without_backward(lambda: backend.route_and_run(x, scores), x, scores.logits)
 
     def _checked_backend(self, x: Rows, routing: Routing) -> Backend:
-        backend = self._backend()
+        backend = backend_of(self)
         require_instance("routing", routing, Routing)
         self._check_rows(x, routing.ids, "routing", backend.description)
         if self.options.check_ids:
@@ -170,42 +176,6 @@ class Experts(InferenceModule):
                     f"x has dtype {dtype_name(x.dtype)}; expected the weights' dtype, "
                     f"{dtype_name(weight.dtype)}"
                 )
-
-    def _describe(self, replacements: dict[str, torch.Tensor] | None = None) -> Description:
-        """The layer as its buffers hold it now, or would with some of them replaced."""
-        buffers: dict[str, Any] = self._buffers | (replacements or {})
-        weights: dict[str, Any] = {}
-        for name in PROJECTIONS:
-            weights[name] = buffers[f"{name}_weight"]
-            if weights[name] is not None and (format := self._formats[name]) is not None:
-                parts = Parts(*(buffers[f"{name}_{suffix}"] for suffix in _SUFFIXES))
-                columns = self.intermediate_size if name == "down" else self.hidden_size
-                weights[name] = QuantizedWeight._from_parts(format, parts, columns)
-        others = (*(f"{name}_bias" for name in PROJECTIONS), *_STATIC_SCALES, "expert_map")
-        return Description(
-            **weights,
-            **{name: buffers[name] for name in others},
-            activation=self.activation,
-            weight_on_input=self.weight_on_input,
-            options=self.options,
-        )
-
-    def _backend(self) -> Backend:
-        """Chosen on first use, and again after anything that it was chosen for changes."""
-        if torch.compiler.is_compiling():
-            return TracedBackend(self._describe())
-        backend: Backend | None = self.__dict__.get("_chosen")
-        # Offloading hooks and torch.func swap tensors without telling the module.
-        addresses = [held.data_ptr() for held in self._buffers.values() if held is not None]
-        if addresses != self.__dict__.get("_addresses"):
-            backend = self.__dict__["_chosen"] = None
-            self.__dict__["_addresses"] = addresses
-        if backend is None:
-            layer = self._describe()
-            if layer.device.type == "meta":
-                raise MoEError("the experts' weights are on the meta device; expected real ones")
-            backend = self.__dict__["_chosen"] = build_backend(layer)
-        return backend
 
     def __setattr__(self, name: str, value: Any) -> None:
         self.__dict__.pop("_chosen", None)
@@ -244,14 +214,15 @@ class Experts(InferenceModule):
             if name in incoming:
                 static_scale(prefix + name, incoming[name], device)
         # Plain weights and biases have no invalid values, so only their shapes take part.
-        layer = self._describe(
+        layer = description_of(
+            self,
             {
                 name: incoming.get(name, held).to(device)
                 if self._keeps_dtype(name)
                 else held.new_empty((), device=device).expand(held.shape)
                 for name, held in self._buffers.items()
                 if held is not None
-            }
+            },
         )
         check_description(layer)
 
@@ -267,8 +238,49 @@ class Experts(InferenceModule):
         super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
 
     def extra_repr(self) -> str:
-        layer = self._describe()
+        layer = description_of(self)
         return (
             f"{layer.local_experts} x {self.hidden_size} x {self.intermediate_size}, "
             f"{format_name(layer.up)}, {self.activation.kind}"
         )
+
+
+def description_of(
+    experts: Experts, replacements: dict[str, torch.Tensor] | None = None
+) -> Description:
+    """The layer as its buffers hold it now, or would with some of them replaced."""
+    buffers: dict[str, Any] = experts._buffers | (replacements or {})
+    weights: dict[str, Any] = {}
+    for name in PROJECTIONS:
+        weights[name] = buffers[f"{name}_weight"]
+        if weights[name] is not None and (format := experts._formats[name]) is not None:
+            parts = Parts(*(buffers[f"{name}_{suffix}"] for suffix in _SUFFIXES))
+            columns = experts.intermediate_size if name == "down" else experts.hidden_size
+            weights[name] = weight_from_parts(format, parts, columns)
+    others = (*(f"{name}_bias" for name in PROJECTIONS), *_STATIC_SCALES, "expert_map")
+    return Description(
+        **weights,
+        **{name: buffers[name] for name in others},
+        activation=experts.activation,
+        weight_on_input=experts.weight_on_input,
+        options=experts.options,
+    )
+
+
+def backend_of(experts: Experts) -> Backend:
+    """Chosen on first use, and again after anything that it was chosen for changes."""
+    if torch.compiler.is_compiling():
+        return TracedBackend(description_of(experts))
+    cache = experts.__dict__
+    backend: Backend | None = cache.get("_chosen")
+    # Offloading hooks and torch.func swap tensors without telling the module.
+    addresses = [held.data_ptr() for held in experts._buffers.values() if held is not None]
+    if addresses != cache.get("_addresses"):
+        backend = cache["_chosen"] = None
+        cache["_addresses"] = addresses
+    if backend is None:
+        layer = description_of(experts)
+        if layer.device.type == "meta":
+            raise MoEError("the experts' weights are on the meta device; expected real ones")
+        backend = cache["_chosen"] = build_backend(layer)
+    return backend

@@ -4,7 +4,7 @@ import torch
 
 from moekit.backends.selector import choose
 from moekit.errors import MoEError, require_instance
-from moekit.experts import Experts
+from moekit.experts import Experts, description_of
 from moekit.formats.weights import format_name
 from moekit.layer import MoE
 
@@ -37,7 +37,7 @@ def explain(layer_or_model: torch.nn.Module) -> str:
 
 
 def _report(experts: Experts, top_k: int) -> list[str]:
-    layer = experts._describe()
+    layer = description_of(experts)
     choice = choose(layer, layer.device)
     formats = " and ".join(dict.fromkeys(map(format_name, (layer.up, layer.down))))
     size = sum(tensor.nbytes for tensor in experts.buffers())

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 import torch
 
 from moekit.errors import FLOAT_DTYPES, MoEError, require_instance, require_integer, require_tensor
-from moekit.experts import Experts
+from moekit.experts import Experts, backend_of
 from moekit.inference import without_backward
 from moekit.linear import Linear
 from moekit.parallel.offload import offload
@@ -15,7 +15,7 @@ from moekit.parallel.ranks import spread_over_ranks
 from moekit.parallel.settings import Parallel
 from moekit.parallel.share import Share
 from moekit.parallel.spread import Spread, finish
-from moekit.router import Router
+from moekit.router import Router, scores_of
 from moekit.routing import Routing, find_holes
 from moekit.updates import copy_state
 
@@ -142,7 +142,7 @@ class MoE(torch.nn.Module):
         rows = self._rows(x, logits, routing)
         inputs = rows if self.to_latent is None else self.to_latent(rows)
         if routing is None and not return_routing and self.route_transform is None:
-            scores = self.router._scores(self._logits(rows, logits), token_ids)
+            scores = scores_of(self.router, self._logits(rows, logits), token_ids)
             output = self.experts._route_and_run(inputs, scores)
         else:
             if routing is None:
@@ -261,7 +261,7 @@ class MoE(torch.nn.Module):
             output: torch.Tensor = self.experts(rows, routing)
             return output
         routes = self.experts.routes(rows, routing)
-        holes = self.experts._backend().description.local_ids(routing.ids) < 0
+        holes = backend_of(self.experts).description.local_ids(routing.ids) < 0
         return self._transform_and_sum(routes, routing, holes)
 
     def _transform_and_sum(
@@ -292,7 +292,7 @@ class MoE(torch.nn.Module):
         With `parallel` it also sets up the transport, so every rank must call it.
         """
         require_integer("max_tokens", max_tokens)
-        backend = self.experts._backend()
+        backend = backend_of(self.experts)
         spread, routes = self.spread, self.route_transform is not None
         device = backend.description.device if spread is None else spread.device(self.experts)
         tensors = (backend.description.up, backend.description.down, *self.parameters())
@@ -306,7 +306,7 @@ class MoE(torch.nn.Module):
                 logits = rows.new_zeros(tokens, self.router.num_experts, dtype=logits_dtype)
                 routing = self.router(logits, token_ids)
                 if spread is None:
-                    self.experts._route_and_run(rows, self.router._scores(logits, token_ids))
+                    self.experts._route_and_run(rows, scores_of(self.router, logits, token_ids))
                     # A recorded routing can come from torch.topk, as well as from the router.
                     for ids in (routing.ids, routing.ids.long()):
                         self._routed(rows, Routing(ids, routing.weights.to(logits_dtype)))
@@ -321,7 +321,7 @@ class MoE(torch.nn.Module):
         require_integer("max_tokens", max_tokens, least=0)
         top_k, routes = self.router.top_k, self.route_transform is not None
         if self.spread is None:
-            total = self.experts._backend().workspace_bytes(max_tokens, top_k)
+            total = backend_of(self.experts).workspace_bytes(max_tokens, top_k)
         else:
             total = self.spread.workspace_bytes(self.experts, max_tokens, top_k, routes=routes)
         if routes:
@@ -353,7 +353,7 @@ class MoE(torch.nn.Module):
 
         Every rank must call it. With `gpu_experts`, the busiest experts go to the GPU.
         """
-        groups = self.router._rule.groups
+        groups = self.router.groups
         self._require_spread("rebalance").rebalance(self.experts, placement, groups and groups[0])
 
     def _require_spread(self, method: str) -> Spread:

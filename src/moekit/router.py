@@ -66,39 +66,35 @@ class Router(InferenceModule):
     def top_k(self) -> int:
         return self._rule.top_k
 
+    @property
+    def scoring(self) -> str:
+        return self._rule.scoring
+
+    @property
+    def renormalize(self) -> bool:
+        return self._rule.renormalize
+
+    @property
+    def scale(self) -> float:
+        return self._rule.scale
+
+    @property
+    def groups(self) -> tuple[int, int] | None:
+        """None also where every group is kept, which restricts nothing."""
+        return self._rule.groups
+
+    @property
+    def group_score(self) -> str:
+        return self._rule.group_score
+
     def forward(self, logits: torch.Tensor, token_ids: torch.Tensor | None = None) -> Routing:
         """`[tokens, num_experts]` logits to int32 ids and fp32 weights, best first."""
-        scores = self._scores(logits, token_ids)
+        scores = scores_of(self, logits, token_ids)
         with torch.no_grad():
             routing = route_on_device(scores)
         if torch.is_grad_enabled() and logits.requires_grad:
             return Routing(routing.ids, without_backward(lambda: routing.weights, logits))
         return routing
-
-    def _scores(self, logits: torch.Tensor, token_ids: torch.Tensor | None) -> Scores:
-        bias, table = self.selection_bias, self.table
-        held = bias if table is None else table
-        device = None if held is None else held.device
-        require_tensor("logits", logits, FLOAT_DTYPES, ("tokens", self.num_experts), device)
-        if table is None:
-            return Scores(self._rule, logits, bias, None)
-        if token_ids is None:
-            raise MoEError("this router has a hash table, so it needs token_ids; found None")
-        require_tensor("token_ids", token_ids, ID_DTYPES, device=device)
-        if token_ids.numel() != len(logits):
-            raise MoEError(f"token_ids has {token_ids.numel()} ids; expected {len(logits)}")
-        token_ids = token_ids.flatten()
-        unknown = (token_ids < 0) | (token_ids >= len(table))
-        assert self._unknown_token is not None
-        if torch.compiler.is_compiling():
-            self._unknown_token.logical_or_(unknown.any())
-        else:
-            with torch.inference_mode():  # the only mode that can write a flag made in it
-                self._unknown_token.logical_or_(unknown.any())
-            if logits.is_cpu:
-                self._raise_fault()
-        logits = logits.masked_fill(unknown[:, None], torch.nan)
-        return Scores(self._rule, logits, None, table[token_ids.masked_fill(unknown, 0)])
 
     @torch.inference_mode()
     def _raise_fault(self) -> None:
@@ -137,3 +133,30 @@ class Router(InferenceModule):
         return ", ".join(
             f"{name}={value!r}" for name, value in dataclasses.asdict(self._rule).items()
         )
+
+
+def scores_of(router: Router, logits: torch.Tensor, token_ids: torch.Tensor | None) -> Scores:
+    """The routing of `logits`, checked but not computed, for a backend to fuse."""
+    bias, table = router.selection_bias, router.table
+    held = bias if table is None else table
+    device = None if held is None else held.device
+    require_tensor("logits", logits, FLOAT_DTYPES, ("tokens", router.num_experts), device)
+    if table is None:
+        return Scores(router._rule, logits, bias, None)
+    if token_ids is None:
+        raise MoEError("this router has a hash table, so it needs token_ids; found None")
+    require_tensor("token_ids", token_ids, ID_DTYPES, device=device)
+    if token_ids.numel() != len(logits):
+        raise MoEError(f"token_ids has {token_ids.numel()} ids; expected {len(logits)}")
+    token_ids = token_ids.flatten()
+    unknown = (token_ids < 0) | (token_ids >= len(table))
+    assert router._unknown_token is not None
+    if torch.compiler.is_compiling():
+        router._unknown_token.logical_or_(unknown.any())
+    else:
+        with torch.inference_mode():  # the only mode that can write a flag made in it
+            router._unknown_token.logical_or_(unknown.any())
+        if logits.is_cpu:
+            router._raise_fault()
+    logits = logits.masked_fill(unknown[:, None], torch.nan)
+    return Scores(router._rule, logits, None, table[token_ids.masked_fill(unknown, 0)])

@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
+from moekit.experts import backend_of
 from moekit.tuning.candidates import families
 from moekit.tuning.defaults import first_config
 
@@ -20,7 +21,7 @@ ALONE = pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="a timing
 
 def config_for(kernel, experts, top_k):
     """The tuner's first config of that kernel. It skips if the kernel cannot run `experts`."""
-    backend = experts._backend()
+    backend = backend_of(experts)
     problem = backend.schedule(top_k, torch.bfloat16).problem
     if kernel not in problem.kernels:
         pytest.skip(f"the {kernel} kernel does not run this layer on this card")

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from moekit import Format, Router, Routing
+from moekit.router import scores_of
 from tests.backends.gpu import DEVICE, MARKS, config_for
 from tests.kernels.conftest import _poisoned_memory  # noqa: F401 (a fixture that applies itself)
 from tests.kernels.support import run_with, tokens_of
@@ -49,7 +50,7 @@ def test_a_kernel_on_odd_sizes(kernel, format, input_format):
 
     router, tokens = Router(EXPERTS, TOP_K), 1 if kernel == "token" else 7
     logits = torch.randn(tokens, EXPERTS)
-    check(tokens, router._scores(logits.to(DEVICE), None), router(logits))
+    check(tokens, scores_of(router, logits.to(DEVICE), None), router(logits))
 
     tokens = 13 if kernel == "token" else 401
     routes = random_routing(tokens, EXPERTS, TOP_K, holes=0.2)

@@ -7,6 +7,7 @@ import torch
 
 from moekit import QuantizedWeight
 from moekit.backends.interface import WORKSPACE_CEILING
+from moekit.experts import description_of
 from moekit.measuring.accuracy import exact_output
 from moekit.measuring.workloads import SHAPES, STANDARD, Workload, random_layer
 from tests.backends.gpu import DEVICE, MARKS, with_workspace
@@ -31,7 +32,7 @@ def batch(shape, tokens, skew=0):
 @pytest.mark.parametrize(("shape", "format"), [one for one in STANDARD if one[1] != "bf16"])
 def test_a_layer_takes_little_more_than_its_packed_weights(shape, format):
     workload = Workload.named(SHAPES[shape], format)
-    outline = random_layer(workload, torch.device("meta")).experts._describe()
+    outline = description_of(random_layer(workload, torch.device("meta")).experts)
     weights = (outline.gate, outline.up, outline.down)
     packed = sum(weight.nbytes for weight in weights if isinstance(weight, QuantizedWeight))
     x, logits = batch(workload.shape, 1)

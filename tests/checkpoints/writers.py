@@ -5,6 +5,7 @@ from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
+from moekit.experts import description_of
 from tests.checkpoints import tiny
 
 E4M3 = torch.float8_e4m3fn
@@ -122,7 +123,7 @@ def random_mxfp4(*shape):
 
 def expert_values(layer):
     """The routed experts' weights in fp32, by projection."""
-    held = layer.experts._describe()
+    held = description_of(layer.experts)
     weights = {name: getattr(held, name) for name in ("gate", "up", "down")}
     return {
         name: weight.float() if isinstance(weight, torch.Tensor) else weight.dequantize()
@@ -132,5 +133,5 @@ def expert_values(layer):
 
 
 def format_of(layer, projection="up"):
-    weight = getattr(layer.experts._describe(), projection)
+    weight = getattr(description_of(layer.experts), projection)
     return None if isinstance(weight, torch.Tensor) else weight.format

@@ -3,6 +3,7 @@
 import torch
 
 from moekit.backends.triton.backend import TritonBackend
+from moekit.experts import description_of
 from moekit.formats.tensors import QuantizedRows
 from moekit.kernels.tile import Tile
 from moekit.tuning.limits import find_fault
@@ -16,7 +17,7 @@ def config(kernel, tokens, up, down=None):
 
 def run_with(chosen, experts, x, choice):
     """`choice` is a Routing or Scores."""
-    backend = TritonBackend(experts._describe())
+    backend = TritonBackend(description_of(experts))
     top_k = choice.rule.top_k if hasattr(choice, "rule") else choice.ids.shape[1]
     problem = backend.schedule(
         top_k, x.dtype, x.format if isinstance(x, QuantizedRows) else None

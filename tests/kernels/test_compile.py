@@ -9,6 +9,8 @@ import triton
 from moekit import Activation, Format, Router
 from moekit.backends.triton.backend import TritonBackend
 from moekit.backends.triton.support import UNBUILDABLE
+from moekit.experts import description_of
+from moekit.router import scores_of
 from moekit.tuning.defaults import first_config, tile_width
 from tests.kernels import offline
 from tests.kernels.support import config
@@ -66,9 +68,9 @@ def kernels_of(architecture, chosen, *, tokens=9, router=None, **arguments):
         "triton", random_weights(8, 704, 320, **parts), **{"input_format": "auto"} | arguments
     )
     x = torch.zeros(tokens, 704, dtype=parts.get("dtype", torch.bfloat16))
-    scores = Router(8, 2, **router or {})._scores(torch.zeros(tokens, 8), None)
+    scores = scores_of(Router(8, 2, **router or {}), torch.zeros(tokens, 8), None)
     with offline.compiling_for(architecture) as kernels:
-        backend = TritonBackend(experts._describe())
+        backend = TritonBackend(description_of(experts))
         launches, problem = backend.launches(2), backend.schedule(2, x.dtype).problem
         assert not UNBUILDABLE
         chosen = chosen or first_config(problem, backend.card, "portable", tile_width(tokens / 4))

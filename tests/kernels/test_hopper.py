@@ -5,6 +5,7 @@ import torch
 
 import moekit
 from moekit import Activation, Format, Router, routing
+from moekit.router import scores_of
 from tests.kernels.support import config, error_of, run_with, tokens_of
 from tests.support import build, random_routing, random_weights, relative_error
 
@@ -74,7 +75,7 @@ def test_fused_routing_with_an_expert_map(options, chosen):
     for _ in range(4):
         x, scores = (
             tokens_of(1, 256, "cuda"),
-            router._scores(torch.randn(1, 40, device="cuda"), None),
+            scores_of(router, torch.randn(1, 40, device="cuda"), None),
         )
         found = run_with(chosen, build("triton", weights, expert_map=expert_map), x, scores)
         expected = build("reference", weights, expert_map=expert_map)(x, routing.route(scores))
@@ -175,7 +176,7 @@ def test_overlapping_launches_give_the_bits_of_calls_made_one_at_a_time(format, 
     weights = random_weights(64, 2048, 512, format=format, device="cuda")
     experts, router = build("triton", weights, input_format="auto"), Router(64, 6)
     calls = [
-        (tokens_of(tokens, 2048, "cuda"), router._scores(torch.randn(tokens, 64).cuda(), None))
+        (tokens_of(tokens, 2048, "cuda"), scores_of(router, torch.randn(tokens, 64).cuda(), None))
         for _ in range(8)
     ]
     alone = [run_with(chosen, experts, *call).cpu() for call in calls]

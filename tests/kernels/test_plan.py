@@ -10,6 +10,7 @@ from moekit.kernels.plan import Routes, Sizes, locate
 from moekit.kernels.planner import make_plan
 from moekit.kernels.quantize import quantize_rows, rounded_rows, rounding_of
 from moekit.kernels.router import Logits, as_logits, empty_routing
+from moekit.router import scores_of
 
 
 @triton.jit
@@ -81,7 +82,7 @@ def test_a_tiles_spare_run_is_used_only_to_save_a_short_tile(tile, rows, expecte
 @pytest.mark.parametrize("tokens", [7, 211])
 def test_planning_routes_as_the_router_does(tokens, device):
     router = Router(40, 6, scoring="sigmoid", groups=(4, 2)).to(device)
-    scores = router._scores(torch.randn(tokens, 40, device=device), None)
+    scores = scores_of(router, torch.randn(tokens, 40, device=device), None)
     found, expected = empty_routing(scores), routing.route(scores)
     x = torch.randn(tokens, 640, device=device).bfloat16()
     cargo = Cargo(x=x, shuffled=torch.zeros_like(x), width=tl.constexpr(640))

@@ -12,7 +12,9 @@ import torch
 from moekit import MoE, Router
 from moekit.backends.reference import ReferenceBackend
 from moekit.backends.triton.support import rounding
+from moekit.experts import backend_of
 from moekit.measuring.accuracy import error_bound
+from moekit.router import scores_of
 from moekit.tuning.candidates import families
 from tests.backends.gpu import DEVICE, MARKS
 from tests.kernels.support import run_with, tokens_of
@@ -81,7 +83,7 @@ def test_a_random_layer_matches_the_reference(seed):
     torch.manual_seed(seed)
     dtype = draw.choice([torch.bfloat16] * 4 + [torch.float16])
     experts = build("triton", draw_experts(draw, dtype), input_format="auto")
-    router, backend = draw_router(draw, experts.num_experts), experts._backend()
+    router, backend = draw_router(draw, experts.num_experts), backend_of(experts)
     layer, described = MoE(router, experts), backend.description
     reference = ReferenceBackend(described)
 
@@ -98,7 +100,7 @@ def test_a_random_layer_matches_the_reference(seed):
         logits += skew * torch.randn(experts.num_experts, device=DEVICE)
         logits /= max(1, skew)  # or softmax's smaller weights give outputs that fp16 cannot hold
         found, again = (
-            run_with(forced, experts, x, router._scores(logits, None))
+            run_with(forced, experts, x, scores_of(router, logits, None))
             if forced
             else layer(x, logits=logits)
             for _ in range(2)

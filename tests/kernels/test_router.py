@@ -32,8 +32,8 @@ def scores_of(name, logits_of, device):
         options["table"] = torch.randint(experts, (50, top_k))
     logits = logits_of(experts).to(device)
     router = Router(experts, top_k, **options).to(device)
-    return router._scores(
-        logits, torch.arange(len(logits), device=device) if "table" in options else None
+    return scores_of(
+        router, logits, torch.arange(len(logits), device=device) if "table" in options else None
     )
 
 
@@ -79,7 +79,7 @@ def test_routers_of_one_rule_each_get_their_own_kernel():
         token_ids = torch.arange(tokens, device="cuda")
         found, expected = (
             router(logits, token_ids),
-            routing.route(router._scores(logits, token_ids)),
+            routing.route(scores_of(router, logits, token_ids)),
         )
         assert torch.equal(found.ids, expected.ids)
         torch.testing.assert_close(found.weights, expected.weights, rtol=2e-5, atol=0)

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from torch import distributed
 
 from moekit import MoEError, QuantizedWeight, Routing
+from moekit.experts import description_of
 from moekit.parallel import plan_placement
 from moekit.parallel.placement import deal, first_placement
 from tests.parallel import interpreted
@@ -110,7 +111,7 @@ def test_rebalancing_evens_the_load_and_keeps_outputs_pointers_and_logical_ids(w
 
 def moved(format):
     whole, spread = pair(over_world(spare_slots=2), experts=4, top_k=2, format=format)
-    if isinstance(whole.experts._describe().up, QuantizedWeight):
+    if isinstance(description_of(whole.experts).up, QuantizedWeight):
         name = "up_global_scale" if format == "nvfp4" else "up_scale"
         scale = whole.experts.get_buffer(name)
         factors = torch.tensor([1, 2, 4, 8]).view(-1, *[1] * (scale.dim() - 1))

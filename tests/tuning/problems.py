@@ -1,6 +1,7 @@
 import torch
 
 from moekit.backends.triton.support import problem_of
+from moekit.experts import description_of
 from moekit.measuring.workloads import SHAPES, Workload, random_layer
 from moekit.tuning.records import Card
 
@@ -10,5 +11,5 @@ CARDS = [H100, Card("NVIDIA A100", 80, 108, 163 << 10), Card("NVIDIA L4", 89, 58
 
 def problem(shape, format, card=H100, input_format="auto", dtype=None):
     workload = Workload.named(SHAPES.get(shape, shape), format, input_format)
-    layer = random_layer(workload, torch.device("meta")).experts._describe()
+    layer = description_of(random_layer(workload, torch.device("meta")).experts)
     return problem_of(layer, card, workload.shape.top_k, dtype or workload.dtype, None)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from moekit.formats.tensors import QuantizedWeight, codec_of
+from moekit.formats.tensors import QuantizedWeight, codec_of, parts_of
 from moekit.formats.weights import ROWS, Weight
 
 # Weights are widened to fp32 about this many at a time, which stays in the processor's cache.
@@ -56,7 +56,7 @@ class Projection:
         _, height, width = weight.shape
         step = max(1, PIECE // width // 128) * 128
         if isinstance(weight, QuantizedWeight):
-            codec, parts = codec_of(weight.format), weight._parts.select(expert)
+            codec, parts = codec_of(weight.format), parts_of(weight).select(expert)
             for start in range(0, height, step):
                 piece = codec.shard(parts, ROWS, start, min(start + step, height))
                 yield codec.dequantize(piece, width)

@@ -6,7 +6,7 @@ from moekit.checkpoints.dialects import find_scheme
 from moekit.checkpoints.dialects.scheme import Dialect, Scheme, blame
 from moekit.checkpoints.stored import DATA_PARTS, Stored
 from moekit.errors import FLOAT_DTYPES, MoEError
-from moekit.formats.tensors import QuantizedWeight, codec_of
+from moekit.formats.tensors import QuantizedWeight, codec_of, parts_of
 from moekit.formats.weights import Weight, as_float, select_experts
 
 
@@ -24,7 +24,7 @@ def read_weight(stored: Stored, scheme: Scheme | None, shape: tuple[int, ...] | 
 def check_matrix(stored: Stored, matrix: Weight, expert: int | None = None) -> None:
     """Refuse dead scales and NaN codes, under the name of the tensor that holds them."""
     if isinstance(matrix, QuantizedWeight) and not matrix.data.is_meta:
-        if fault := codec_of(matrix.format).find_fault(matrix._parts, matrix.columns):
+        if fault := codec_of(matrix.format).find_fault(parts_of(matrix), matrix.columns):
             raise blame(stored, fault if expert is None else f"in expert {expert}, {fault}")
 
 

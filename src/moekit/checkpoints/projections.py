@@ -13,7 +13,7 @@ from moekit.checkpoints.stored import DATA_PARTS, Modules, Stored
 from moekit.errors import FLOAT_DTYPES, MoEError
 from moekit.formats.format import GROUP_SIZES, Format
 from moekit.formats.groups import count_groups
-from moekit.formats.tensors import QuantizedWeight, static_scale
+from moekit.formats.tensors import QuantizedWeight, parts_of, static_scale, weight_from_parts
 from moekit.formats.weights import ROWS, Weight, alignment, select_experts, shard
 
 
@@ -148,11 +148,11 @@ def _some_rows(stored: Stored, weight: Weight, rows: slice) -> Weight:
         return shard(weight, ROWS, rows.start, rows.stop)
     if height > 1:
         weight = _smaller_blocks(stored, weight, 1)
-    parts = weight._parts._replace(data=weight.data[:, rows])
+    parts = parts_of(weight)._replace(data=weight.data[:, rows])
     if weight.format.group[0] == 1:
         zero_point = None if parts.zero_point is None else parts.zero_point[:, rows]
         parts = parts._replace(scale=parts.scale[:, rows], zero_point=zero_point)
-    return QuantizedWeight._from_parts(weight.format, parts, weight.columns)
+    return weight_from_parts(weight.format, parts, weight.columns)
 
 
 def _smaller_blocks(stored: Stored, weight: QuantizedWeight, side: int) -> QuantizedWeight:

@@ -14,7 +14,7 @@ from moekit.errors import MoEError
 from moekit.experts import Experts
 from moekit.formats.codec import Parts
 from moekit.formats.format import Format
-from moekit.formats.tensors import QuantizedWeight, present, quantize
+from moekit.formats.tensors import QuantizedWeight, parts_of, present, quantize, weight_from_parts
 from moekit.formats.weights import COLUMNS, ROWS, Weight, as_float, format_of, shard
 from moekit.options import Options
 from moekit.parallel.share import Share
@@ -143,7 +143,9 @@ def _stack(projection: Projection, name: str, plan: Plan, device: torch.device) 
     stacked: dict[str, torch.Tensor] = {}
     for slot, expert in enumerate(experts[:1] if device.type == "meta" else experts):
         matrix = read_matrix(projection, name, expert, plan, device)
-        parts = present(matrix._parts) if isinstance(matrix, QuantizedWeight) else {"data": matrix}
+        parts = (
+            present(parts_of(matrix)) if isinstance(matrix, QuantizedWeight) else {"data": matrix}
+        )
         for role, part in parts.items():
             if role not in stacked:
                 stacked[role] = part.new_empty(len(experts), *part.shape)
@@ -151,5 +153,5 @@ def _stack(projection: Projection, name: str, plan: Plan, device: torch.device) 
                 stacked[role] = stacked[role].float()
             stacked[role][slot] = part
     if isinstance(matrix, QuantizedWeight):
-        return QuantizedWeight._from_parts(matrix.format, Parts(**stacked), matrix.columns)
+        return weight_from_parts(matrix.format, Parts(**stacked), matrix.columns)
     return stacked["data"]

@@ -8,6 +8,7 @@ from moekit.backends.selector import choose
 from moekit.checkpoints.dense import dense_tensors, is_language_model
 from moekit.checkpoints.layers import Model, Request
 from moekit.errors import dtype_name
+from moekit.experts import description_of
 from moekit.formats.weights import format_name
 
 VERSION = 1  # of the summary's keys
@@ -21,7 +22,7 @@ def summarize(model: Model, request: Request, device: torch.device) -> dict[str,
     expert_bytes = other_bytes = 0
     for index in architecture.moe_layers:
         layer = model.layer(index, request)
-        experts = layer.experts._describe()
+        experts = description_of(layer.experts)
         size = sum(tensor.nbytes for tensor in layer.experts.buffers())
         expert_bytes += size
         other_bytes += sum(tensor.nbytes for tensor in layer.state_dict().values()) - size

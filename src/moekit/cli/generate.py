@@ -10,7 +10,7 @@ import typer
 from moekit.checkpoints.models import import_transformers
 from moekit.cli import common
 from moekit.errors import MoEError
-from moekit.experts import Experts
+from moekit.experts import Experts, backend_of
 from moekit.formats.weights import format_name
 from moekit.options import Options
 
@@ -96,7 +96,7 @@ class _TimedStreamer:
 
 
 def _describe(host: torch.nn.Module) -> str:
-    backends = [module._backend() for module in host.modules() if isinstance(module, Experts)]
+    backends = [backend_of(module) for module in host.modules() if isinstance(module, Experts)]
     kinds = (
         f"{one.name} ({format_name(one.description.up)} on {one.description.device})"
         for one in backends

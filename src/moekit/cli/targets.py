@@ -10,6 +10,7 @@ import typer
 
 from moekit.cli import common
 from moekit.errors import MoEError
+from moekit.experts import description_of
 from moekit.formats.weights import format_of
 from moekit.measuring.workloads import PLAIN, SHAPES, Shape, Workload
 from moekit.options import Options
@@ -67,7 +68,7 @@ def _published(source: str) -> Workload:
     request = common.make_request(model, "cpu", None, None, Options())
     request = dataclasses.replace(request, device=torch.device("meta"))
     layer = model.layer(model.architecture.moe_layers[-1], request)
-    experts, rule = layer.experts._describe(), model.architecture.rule
+    experts, rule = description_of(layer.experts), model.architecture.rule
     shape = Shape(
         *(experts.local_experts, layer.router.top_k),
         *(experts.hidden_size, experts.intermediate_size),

@@ -120,14 +120,10 @@ class QuantizedWeight(_Quantized):
     def _parts(self) -> Parts:
         return Parts(self.data, self.scale, self.global_scale, self.zero_point)
 
-    @classmethod
-    def _from_parts(cls, format: Format, parts: Parts, columns: int) -> Self:
-        return cls(format, **parts._asdict(), columns=columns)
-
     def to(self, device: torch.device | str) -> Self:
         """The same weights on `device`."""
         moved = {name: part.to(device) for name, part in present(self._parts).items()}
-        return self._from_parts(self.format, Parts(**moved), self.columns)
+        return type(self)(self.format, **moved, columns=self.columns)
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
@@ -183,7 +179,7 @@ def quantize(weight: torch.Tensor, format: Format | str) -> QuantizedWeight:
         return codec.quantize(matrix, None)
 
     if weight.dim() == 2 or weight.is_meta or not len(weight):
-        return QuantizedWeight._from_parts(codec.format, encode(weight, "weight"), weight.shape[-1])
+        return weight_from_parts(codec.format, encode(weight, "weight"), weight.shape[-1])
     # An expert at a time, so that the fp32 temporaries stay small.
     stacked: dict[str, torch.Tensor] = {}
     for expert, matrix in enumerate(weight):
@@ -191,7 +187,7 @@ def quantize(weight: torch.Tensor, format: Format | str) -> QuantizedWeight:
             if name not in stacked:
                 stacked[name] = part.new_empty(len(weight), *part.shape)
             stacked[name][expert] = part
-    return QuantizedWeight._from_parts(codec.format, Parts(**stacked), weight.shape[-1])
+    return weight_from_parts(codec.format, Parts(**stacked), weight.shape[-1])
 
 
 @torch.no_grad()
@@ -256,3 +252,12 @@ def _int4_group(data: object, scale: object) -> int | None:
             fits = [size for size in GROUP_SIZES if -(-columns // size) == scale.shape[-1]]
             return max(fits, default=None)
     return None
+
+
+def parts_of(quantized: QuantizedWeight | QuantizedRows) -> Parts:
+    """Its packed tensors, as its codec takes them."""
+    return quantized._parts
+
+
+def weight_from_parts(format: Format, parts: Parts, columns: int) -> QuantizedWeight:
+    return QuantizedWeight(format, **parts._asdict(), columns=columns)

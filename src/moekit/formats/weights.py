@@ -4,7 +4,7 @@ import torch
 
 from moekit.errors import MoEError, dtype_name
 from moekit.formats.format import Format
-from moekit.formats.tensors import QuantizedWeight, codec_of
+from moekit.formats.tensors import QuantizedWeight, codec_of, parts_of, weight_from_parts
 
 Weight = torch.Tensor | QuantizedWeight
 ROWS, COLUMNS = -2, -1
@@ -26,7 +26,7 @@ def select_experts(weight: Weight, index: int | slice | torch.Tensor) -> Weight:
     """`weight[index]`: a view for an integer or a slice, a copy for a tensor of ids."""
     if not isinstance(weight, QuantizedWeight):
         return weight[index]
-    return QuantizedWeight._from_parts(weight.format, weight._parts.select(index), weight.columns)
+    return weight_from_parts(weight.format, parts_of(weight).select(index), weight.columns)
 
 
 def alignment(weight: Weight, dimension: int) -> int:
@@ -42,9 +42,9 @@ def shard(weight: Weight, dimension: int, start: int, stop: int) -> Weight:
         raise MoEError(f"cannot cut {start}:{stop} from a size of {weight.shape[dimension]}")
     if not isinstance(weight, QuantizedWeight):
         return weight.narrow(dimension, start, stop - start)
-    parts = codec_of(weight.format).shard(weight._parts, dimension, start, stop)
+    parts = codec_of(weight.format).shard(parts_of(weight), dimension, start, stop)
     columns = stop - start if dimension == COLUMNS else weight.columns
-    return QuantizedWeight._from_parts(weight.format, parts, columns)
+    return weight_from_parts(weight.format, parts, columns)
 
 
 def check_values(name: str, weight: Weight) -> None:
@@ -53,5 +53,5 @@ def check_values(name: str, weight: Weight) -> None:
         return
     codec = codec_of(weight.format)
     for expert in range(weight.shape[0]):
-        if fault := codec.find_fault(weight._parts.select(expert), weight.columns):
+        if fault := codec.find_fault(parts_of(weight).select(expert), weight.columns):
             raise MoEError(f"{name} of expert {expert}: {fault}")

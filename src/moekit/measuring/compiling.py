@@ -12,8 +12,10 @@ from typing import Any
 import torch
 
 from moekit.backends.triton.backend import TritonBackend
+from moekit.experts import description_of
 from moekit.layer import MoE
 from moekit.measuring.workloads import Workload, random_layer
+from moekit.router import scores_of
 from moekit.tuning.records import Config
 
 _META = torch.device("meta")
@@ -59,9 +61,9 @@ def weightless_layer(workload: Workload) -> MoE:
 def compile_config(workload: Workload, tokens: int, config: Config | None) -> None:
     """Without `config`, whichever the layer would choose."""
     layer, shape = weightless_layer(workload), workload.shape
-    backend = TritonBackend(layer.experts._describe())
+    backend = TritonBackend(description_of(layer.experts))
     x = torch.empty(tokens, shape.hidden, dtype=workload.dtype, device=_META)
-    scores = layer.router._scores(torch.empty(tokens, shape.experts, device=_META), None)
+    scores = scores_of(layer.router, torch.empty(tokens, shape.experts, device=_META), None)
     config = config or backend.config(backend.schedule(shape.top_k, workload.dtype), tokens)
     # The process that runs the config meets the same error, and deals with it.
     with contextlib.suppress(Exception):

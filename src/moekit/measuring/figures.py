@@ -7,6 +7,7 @@ import torch
 from moekit.backends.triton.backend import TritonBackend
 from moekit.backends.triton.support import rounding
 from moekit.errors import MoEError
+from moekit.experts import backend_of
 from moekit.layer import MoE
 from moekit.measuring.accuracy import error_bound, exact_output, relative_error
 from moekit.measuring.timing import Ceilings, time_calls, work_of
@@ -26,7 +27,7 @@ class Figures(NamedTuple):
 
 def measure(workload: Workload, layer: MoE, tokens: int, ceilings: Ceilings) -> Figures:
     """From logits to output. A wrong output has no time, and is refused."""
-    device = layer.experts._backend().description.device
+    device = backend_of(layer.experts).description.device
     batches = random_batches(workload, tokens, device)
     # First, as the reference's work would leave the card hot.
     time = time_calls(lambda x, logits: layer(x, logits=logits), batches, device)
@@ -39,7 +40,7 @@ def measure(workload: Workload, layer: MoE, tokens: int, ceilings: Ceilings) -> 
 
 def check(layer: MoE, batch: Batch, exact: torch.Tensor) -> tuple[float, str]:
     """The output's error and the kernel that gave it. One past its bound is refused."""
-    backend, (x, logits) = layer.experts._backend(), batch
+    backend, (x, logits) = backend_of(layer.experts), batch
     error = relative_error(layer(x, logits=logits), exact)
     kernel, rounded = backend.name, backend.description.named_input_format
     if isinstance(backend, TritonBackend):

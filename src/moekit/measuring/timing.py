@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from moekit.experts import description_of
 from moekit.formats.tensors import QuantizedWeight
 from moekit.layer import MoE
 
@@ -117,7 +118,7 @@ class Work(NamedTuple):
 
 
 def work_of(layer: MoE, tokens: int, dtype: torch.dtype) -> Work:
-    experts, top_k = layer.experts._describe(), layer.router.top_k
+    experts, top_k = description_of(layer.experts), layer.router.top_k
     weights = [weight for weight in (experts.gate, experts.up, experts.down) if weight is not None]
     reached = 1 - (1 - top_k / experts.global_experts) ** tokens
     moved = reached * sum(weight.nbytes for weight in weights)

@@ -13,12 +13,14 @@ import torch
 from moekit.backends.triton.backend import TritonBackend, failed_to_build
 from moekit.backends.triton.support import rounding
 from moekit.errors import MoEError
+from moekit.experts import description_of
 from moekit.kernels.tile import Tile
 from moekit.layer import MoE
 from moekit.measuring.accuracy import error_bound, exact_output, relative_error
 from moekit.measuring.compiling import compile_config, compilers, weightless_layer
 from moekit.measuring.timing import time_calls, work_of
 from moekit.measuring.workloads import Workload, random_batches, random_layer
+from moekit.router import scores_of
 from moekit.routing import Scores
 from moekit.tuning import files
 from moekit.tuning.candidates import families
@@ -63,7 +65,7 @@ class _Job:
     def __init__(
         self, workload: Workload, counts: Sequence[int], folder: Path, pool: Executor, again: bool
     ) -> None:
-        backend = TritonBackend(weightless_layer(workload).experts._describe())
+        backend = TritonBackend(description_of(weightless_layer(workload).experts))
         problem, card = backend.schedule(workload.shape.top_k, workload.dtype).problem, backend.card
         self.workload, self.counts = workload, counts
         self.path = folder / files.file_name(problem, card)
@@ -99,11 +101,11 @@ class Trials:
 
     def __init__(self, workload: Workload, layer: MoE, tokens: int) -> None:
         self.workload, self.layer, self.tokens = workload, layer, tokens
-        self.backend = TritonBackend(layer.experts._describe())
+        self.backend = TritonBackend(description_of(layer.experts))
         self.device = self.backend.description.device
         batches = random_batches(workload, tokens, self.device)
         self.exact = exact_output(layer, batches[0])
-        self.calls = [(x, layer.router._scores(logits, None)) for x, logits in batches]
+        self.calls = [(x, scores_of(layer.router, logits, None)) for x, logits in batches]
         # Calls that read half a gigabyte find nothing in the cache, so few batches will do.
         if work_of(layer, tokens, workload.dtype).bytes_moved > 1 << 29:
             self.calls = self.calls[:4]

@@ -10,7 +10,7 @@ from moekit.errors import MoEError, dtype_name
 from moekit.experts import Experts
 from moekit.formats.codec import Parts
 from moekit.formats.format import WEIGHT_FORMATS, Format
-from moekit.formats.tensors import QuantizedWeight, codec_of, present, quantize
+from moekit.formats.tensors import codec_of, present, quantize, weight_from_parts
 from moekit.formats.weights import Weight
 from moekit.layer import MoE
 from moekit.options import Options
@@ -146,7 +146,7 @@ def _random_weight(
         return torch.cat(list(pieces))
     parts = [present(codec_of(format).quantize(values, None)) for values in pieces]
     stacked = Parts(**{name: torch.cat([part[name] for part in parts]) for name in parts[0]})
-    return QuantizedWeight._from_parts(format, stacked, size[1])
+    return weight_from_parts(format, stacked, size[1])
 
 
 def random_batches(

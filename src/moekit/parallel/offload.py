@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 
 from moekit.errors import MoEError, require_integer
-from moekit.experts import Experts
+from moekit.experts import Experts, backend_of
 from moekit.parallel.moves import keep_slots
 from moekit.parallel.peers import is_capturing
 from moekit.parallel.placement import Placement, as_placement
@@ -139,7 +139,7 @@ class Offload(Spread):
         self, experts: Experts, tokens: int, top_k: int, dtype: torch.dtype, *, routes: bool
     ) -> None:
         device = self.device(experts)
-        for count in (self.gpu or experts)._backend().warmup_sizes(tokens, top_k):
+        for count in backend_of(self.gpu or experts).warmup_sizes(tokens, top_k):
             x = torch.zeros(count, experts.hidden_size, dtype=dtype, device=device)
             ids = torch.full((count, top_k), -1, dtype=torch.int32, device=device)
             finish([self.steps(experts, x, Routing(ids, ids.float()), routes=routes, lane=0)])
@@ -147,7 +147,7 @@ class Offload(Spread):
     def workspace_bytes(self, experts: Experts, tokens: int, top_k: int, *, routes: bool) -> int:
         """The GPU's side, which is the scarce one."""
         outputs = 3 * 4 * tokens * (top_k if routes else 1) * experts.hidden_size
-        return outputs + (self.gpu._backend().workspace_bytes(tokens, top_k) if self.gpu else 0)
+        return outputs + (backend_of(self.gpu).workspace_bytes(tokens, top_k) if self.gpu else 0)
 
     def describe(self, experts: Experts) -> list[str]:
         on_gpu, on_cpu = map(len, self.placement(experts))

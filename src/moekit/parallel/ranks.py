@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from moekit.errors import MoEError
-from moekit.experts import Experts
+from moekit.experts import Experts, backend_of, description_of
 from moekit.formats.format import Format
 from moekit.formats.tensors import has_tensor_scale
 from moekit.parallel.moves import keep_slots, move_experts
@@ -36,7 +36,7 @@ def spread_over_ranks(
     if share is None:
         sizes = (experts.num_experts, experts.intermediate_size)
         share = parallel._share(*sizes, cut_alignment(experts))
-        experts = Experts(**cut_experts(experts, share, experts._describe().device))
+        experts = Experts(**cut_experts(experts, share, description_of(experts).device))
     wanted = (len(share.experts), share.intermediate.stop - share.intermediate.start)
     if (found := (experts.num_experts, experts.intermediate_size)) != wanted:
         raise MoEError(f"experts and intermediate size are {found}; this rank's share is {wanted}")
@@ -234,7 +234,7 @@ class Ranks(Spread):
     def warmup(
         self, experts: Experts, tokens: int, top_k: int, dtype: torch.dtype, *, routes: bool
     ) -> None:
-        backend, device = experts._backend(), self.device(experts)
+        backend, device = backend_of(experts), self.device(experts)
 
         def holes(count: int, slots: int, expected_rows: int | None = None) -> Routing:
             ids = torch.full((count, slots), -1, dtype=torch.int32, device=device)
@@ -264,12 +264,12 @@ class Ranks(Spread):
         copies = 4 + (0 if self._tensor_peers is None else 2 * self._tensor_peers.size)
         total = 4 * copies * own * experts.hidden_size
         if self._expert_peers is None:
-            return total + experts._backend().workspace_bytes(tokens, top_k)
+            return total + backend_of(experts).workspace_bytes(tokens, top_k)
         name, channel, _ = self._key(experts, top_k, torch.float32, routes, 0)
         rows, slots = transport_named(name).most_rows(channel, own)
         # Packets and outputs, each as sent and as received, and NVFP4's dequantized rows.
         each = 2 * channel.wire.width + 4 * 4 * channel.hidden + 32 * top_k
-        return total + rows * each + experts._backend().workspace_bytes(rows, slots)
+        return total + rows * each + backend_of(experts).workspace_bytes(rows, slots)
 
     def check(self, experts: Experts) -> None:
         if self._tensor_peers is not None:

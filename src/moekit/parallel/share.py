@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from moekit.errors import MoEError
-from moekit.experts import PROJECTIONS, Experts
+from moekit.experts import PROJECTIONS, Experts, description_of
 from moekit.formats.codec import Parts
-from moekit.formats.tensors import QuantizedWeight, codec_of, present
+from moekit.formats.tensors import QuantizedWeight, codec_of, parts_of, present, weight_from_parts
 from moekit.formats.weights import COLUMNS, ROWS, Weight, alignment, shard
 
 # The dimension of each projection that runs over the intermediate size.
@@ -39,7 +39,7 @@ class Share:
 
 def cut_alignment(experts: Experts) -> int:
     """What a cut must start on to split no scale group, of the weights or of the activations."""
-    layer = experts._describe()
+    layer = description_of(experts)
     rounding = layer.named_input_format
     group = 1 if rounding is None else rounding.group[1] or 1
     return math.lcm(alignment(layer.up, ROWS), alignment(layer.down, COLUMNS), group)
@@ -47,7 +47,7 @@ def cut_alignment(experts: Experts) -> int:
 
 def cut_experts(experts: Experts, share: Share, device: torch.device) -> dict[str, Any]:
     """Arguments for `Experts`: copies, so that the whole weights can be freed."""
-    layer = experts._describe()
+    layer = description_of(experts)
 
     def copy(tensor: torch.Tensor) -> torch.Tensor:
         return _select(tensor, share.experts, device)
@@ -56,8 +56,8 @@ def cut_experts(experts: Experts, share: Share, device: torch.device) -> dict[st
         weight = shard(weight, dimension, share.intermediate.start, share.intermediate.stop)
         if not isinstance(weight, QuantizedWeight):
             return copy(weight)
-        parts = {name: copy(part) for name, part in present(weight._parts).items()}
-        return QuantizedWeight._from_parts(weight.format, Parts(**parts), weight.columns)
+        parts = {name: copy(part) for name, part in present(parts_of(weight)).items()}
+        return weight_from_parts(weight.format, Parts(**parts), weight.columns)
 
     arguments: dict[str, Any] = {
         "activation": layer.activation,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from moekit.errors import FLOAT_DTYPES, ID_DTYPES, MoEError, require_instance, require_tensor
-from moekit.experts import Experts
+from moekit.experts import Experts, backend_of
 from moekit.parallel.load import LoadCounter
 from moekit.parallel.placement import Placement
 from moekit.routing import Routing, require_usual_ids
@@ -92,7 +92,7 @@ class Spread(torch.nn.Module, abc.ABC):
     def require_call(self, experts: Experts, rows: torch.Tensor, routing: Routing) -> None:
         """The experts' own checks, made before anything is sent."""
         require_instance("routing", routing, Routing)
-        layer, device = experts._backend().description, self.device(experts)
+        layer, device = backend_of(experts).description, self.device(experts)
         dtypes = [one.dtype for one in (layer.up, layer.down) if isinstance(one, torch.Tensor)]
         require_tensor("x", rows, dtypes[:1] or FLOAT_DTYPES, ("tokens", layer.hidden_size), device)
         require_tensor("routing ids", routing.ids, ID_DTYPES, (len(rows), "top_k"), device)

@@ -11,7 +11,7 @@ from vllm.model_executor.utils import refill_derived
 
 from moekit.backends.triton.availability import why_unavailable
 from moekit.errors import MoEError
-from moekit.experts import Experts
+from moekit.experts import Experts, backend_of
 from moekit.integrations.borrowing import Loan
 from moekit.integrations.vllm import weights
 from moekit.options import Options
@@ -113,7 +113,7 @@ class MoekitMethod(FusedMoEMethodBase):  # type: ignore[misc]
         """In vLLM's profiling run, whose few batch sizes would leave kernels for requests."""
         top_k = like.ids.shape[1]
         most = self.moe.max_num_tokens * self.moe.dp_size
-        for tokens in experts._backend().warmup_sizes(most, top_k):
+        for tokens in backend_of(experts).warmup_sizes(most, top_k):
             ids = like.ids.new_full((tokens, top_k), -1)
             holes = Routing(ids, like.weights.new_zeros(tokens, top_k))
             experts(x.new_zeros(tokens, x.shape[1]), holes)
