@@ -21,7 +21,7 @@ _ALIASES = (
 
 
 @dataclass(frozen=True)
-class Config:
+class JsonConfig:
     """One JSON object. A null counts as an absent key; a lookup with no default needs the key."""
 
     origin: str
@@ -67,11 +67,11 @@ class Config:
             raise self.refusal(key, f"a list of {kind.__name__}")
         return list(value)
 
-    def section(self, key: str) -> "Config":
+    def section(self, key: str) -> "JsonConfig":
         value = self.get(key, {})
         if not isinstance(value, Mapping):
             raise self.refusal(key, "an object")
-        return Config(f"{self.origin}: {key}", value)
+        return JsonConfig(f"{self.origin}: {key}", value)
 
     def without(self, *keys: str) -> dict[str, Any]:
         """A copy of the values that has none of `keys`, at any depth."""
@@ -90,7 +90,7 @@ class Config:
         return value
 
 
-def read_config(path: Path) -> Config:
+def read_config(path: Path) -> JsonConfig:
     def without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         values = dict(pairs)
         for key, value in pairs:
@@ -107,4 +107,4 @@ def read_config(path: Path) -> Config:
         raise MoEError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(values, dict):
         raise MoEError(f"{path} holds a {type(values).__name__}; expected a JSON object")
-    return Config(str(path), values)
+    return JsonConfig(str(path), values)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from moekit.activation import Activation
-from moekit.checkpoints.config import Config
+from moekit.checkpoints.config import JsonConfig
 from moekit.errors import MoEError, require_choice
 
 USUAL_NAMES = {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
@@ -17,7 +17,7 @@ NUMBERED_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class BlockLayout:
     """What a family's MoE block holds and how. Of several names, the publisher's is first."""
 
     blocks: tuple[str, ...] = ("mlp",)
@@ -53,7 +53,7 @@ class Architecture:
     """One model's MoE layers."""
 
     family: str
-    layout: Layout
+    layout: BlockLayout
     num_layers: int
     moe_layers: tuple[int, ...]
     hash_layers: tuple[int, ...]
@@ -90,43 +90,43 @@ LAYER_NAME = re.compile(
 )
 
 
-def _every_layer(config: Config) -> Sequence[int]:
+def _every_layer(config: JsonConfig) -> Sequence[int]:
     return range(config.integer("num_hidden_layers"))
 
 
-def _after_dense(default: int) -> Callable[[Config], Sequence[int]]:
+def _after_dense(default: int) -> Callable[[JsonConfig], Sequence[int]]:
     return lambda config: _every_layer(config)[
         config.integer("first_k_dense_replace", default, least=0) :
     ]
 
 
-def _qwen_layers(config: Config) -> Sequence[int]:
+def _qwen_layers(config: JsonConfig) -> Sequence[int]:
     step, dense = config.integer("decoder_sparse_step", 1), config.sequence("mlp_only_layers", int)
     return [index for index in _every_layer(config)[step - 1 :: step] if index not in dense]
 
 
-def _llama_layers(config: Config) -> Sequence[int]:
+def _llama_layers(config: JsonConfig) -> Sequence[int]:
     if config.get("moe_layers") is not None:
         return config.sequence("moe_layers", int)
     step = config.integer("interleave_moe_layer_step", 1)
     return _every_layer(config)[step - 1 :: step]
 
 
-def _nemotron_kinds(config: Config) -> Sequence[str]:
+def _nemotron_kinds(config: JsonConfig) -> Sequence[str]:
     return config.sequence("layers_block_type", str) or config.text("hybrid_override_pattern")
 
 
-def _hash_layers(config: Config) -> Sequence[int]:
+def _hash_layers(config: JsonConfig) -> Sequence[int]:
     if kinds := config.sequence("mlp_layer_types", str):
         return [index for index, kind in enumerate(kinds) if kind == "hash_moe"]
     return range(config.integer("num_hash_layers", 3, least=0))
 
 
-def _softmax(renormalize: bool) -> Callable[[Config], dict[str, Any]]:
+def _softmax(renormalize: bool) -> Callable[[JsonConfig], dict[str, Any]]:
     return lambda config: {"renormalize": config.flag("norm_topk_prob", renormalize)}
 
 
-def _sigmoid(scale: float, groups: int, kept: int) -> Callable[[Config], dict[str, Any]]:
+def _sigmoid(scale: float, groups: int, kept: int) -> Callable[[JsonConfig], dict[str, Any]]:
     return lambda config: {
         "scoring": "sigmoid",
         "renormalize": config.flag("norm_topk_prob", True),
@@ -139,7 +139,7 @@ def _groups(count: int, kept: int) -> tuple[int, int] | None:
     return None if count == kept else (count, kept)
 
 
-def _deepseek_v2_rule(config: Config) -> dict[str, Any]:
+def _deepseek_v2_rule(config: JsonConfig) -> dict[str, Any]:
     method = config.text("topk_method", "greedy")
     require_choice(f"{config.origin}: topk_method", method, ("greedy", "group_limited_greedy"))
     rule = {"renormalize": False, "scale": config.number("routed_scaling_factor", 1.0)}
@@ -149,12 +149,14 @@ def _deepseek_v2_rule(config: Config) -> dict[str, Any]:
     return {**rule, "groups": groups, "group_score": "max"}
 
 
-def _deepseek_v4_rule(config: Config) -> dict[str, Any]:
+def _deepseek_v4_rule(config: JsonConfig) -> dict[str, Any]:
     scoring = config.text("scoring_func", "sqrtsoftplus").replace("sqrtsoftplus", "sqrt-softplus")
     return {"scoring": scoring, "scale": config.number("routed_scaling_factor", 1.5)}
 
 
-def _activation(config: Config, key: str, default: str, limit: float | None = None) -> Activation:
+def _activation(
+    config: JsonConfig, key: str, default: str, limit: float | None = None
+) -> Activation:
     kind = config.text(key, default)
     try:
         return Activation(kind, limit=limit)
@@ -162,62 +164,62 @@ def _activation(config: Config, key: str, default: str, limit: float | None = No
         raise MoEError(f"{config.origin}: {key}: {error}") from None
 
 
-def _shared_experts(default: int) -> Callable[[Config], int]:
+def _shared_experts(default: int) -> Callable[[JsonConfig], int]:
     return lambda config: (
         config.integer("moe_intermediate_size")
         * config.integer("n_shared_experts", default, least=0)
     )
 
 
-def _size(key: str) -> Callable[[Config], int]:
+def _size(key: str) -> Callable[[JsonConfig], int]:
     return lambda config: config.integer(key, least=0)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Family:
+class ModelFamily:
     """A row of the table. Each function takes the language model's config."""
 
     name: str
     model_types: tuple[str, ...]
-    layout: Layout = Layout()
+    layout: BlockLayout = BlockLayout()
     intermediate_key: str = "moe_intermediate_size"
-    num_layers: Callable[[Config], int] = lambda config: config.integer("num_hidden_layers")
-    moe_layers: Callable[[Config], Sequence[int]] = _every_layer
-    hash_layers: Callable[[Config], Sequence[int]] = lambda config: ()
-    rule: Callable[[Config], dict[str, Any]] = lambda config: {}
-    activation: Callable[[Config], Activation] = lambda config: _activation(
+    num_layers: Callable[[JsonConfig], int] = lambda config: config.integer("num_hidden_layers")
+    moe_layers: Callable[[JsonConfig], Sequence[int]] = _every_layer
+    hash_layers: Callable[[JsonConfig], Sequence[int]] = lambda config: ()
+    rule: Callable[[JsonConfig], dict[str, Any]] = lambda config: {}
+    activation: Callable[[JsonConfig], Activation] = lambda config: _activation(
         config, "hidden_act", "silu"
     )
-    shared_size: Callable[[Config], int] = lambda config: 0
-    dense_biases: Callable[[Config], bool] = lambda config: False
+    shared_size: Callable[[JsonConfig], int] = lambda config: 0
+    dense_biases: Callable[[JsonConfig], bool] = lambda config: False
 
 
-def _mlp_bias(config: Config) -> bool:
+def _mlp_bias(config: JsonConfig) -> bool:
     return config.flag("mlp_bias", False)
 
 
-_QWEN = Layout(shared="shared_expert", shared_gate="shared_expert_gate")
-_DEEPSEEK = Layout(
+_QWEN = BlockLayout(shared="shared_expert", shared_gate="shared_expert_gate")
+_DEEPSEEK = BlockLayout(
     selection_bias=("e_score_correction_bias",), fp32_router=True, shared="shared_experts"
 )
 
 FAMILIES = (
-    Family(
+    ModelFamily(
         name="Mixtral",
         model_types=("mixtral",),
-        layout=Layout(blocks=("block_sparse_moe", "mlp"), numbered=True),
+        layout=BlockLayout(blocks=("block_sparse_moe", "mlp"), numbered=True),
         intermediate_key="intermediate_size",
     ),
-    Family(
+    ModelFamily(
         name="OLMoE",
         model_types=("olmoe",),
         intermediate_key="intermediate_size",
         rule=_softmax(renormalize=False),
     ),
-    Family(
+    ModelFamily(
         name="GraniteMoE",
         model_types=("granitemoe",),
-        layout=Layout(
+        layout=BlockLayout(
             blocks=("block_sparse_moe",),
             router=("router.layer", "router"),
             stacked_gate_up=("input_linear", "experts.gate_up_proj"),
@@ -225,13 +227,13 @@ FAMILIES = (
         ),
         intermediate_key="intermediate_size",
     ),
-    Family(
+    ModelFamily(
         name="Qwen3-MoE",
         model_types=("qwen3_moe",),
         moe_layers=_qwen_layers,
         rule=_softmax(renormalize=False),
     ),
-    Family(
+    ModelFamily(
         name="Qwen3-Next",
         model_types=("qwen3_next",),
         layout=_QWEN,
@@ -239,22 +241,22 @@ FAMILIES = (
         rule=_softmax(renormalize=True),
         shared_size=_size("shared_expert_intermediate_size"),
     ),
-    Family(
+    ModelFamily(
         name="Qwen3.5",
         model_types=("qwen3_5_moe", "qwen3_5_moe_text"),
         layout=_QWEN,
         shared_size=_size("shared_expert_intermediate_size"),
     ),
-    Family(
+    ModelFamily(
         name="DeepSeek-V2",
         model_types=("deepseek_v2",),
-        layout=Layout(fp32_router=True, shared="shared_experts"),
+        layout=BlockLayout(fp32_router=True, shared="shared_experts"),
         moe_layers=_after_dense(0),
         rule=_deepseek_v2_rule,
         shared_size=_shared_experts(2),
         dense_biases=_mlp_bias,
     ),
-    Family(
+    ModelFamily(
         name="DeepSeek-V3",
         model_types=("deepseek_v3",),
         layout=_DEEPSEEK,
@@ -262,10 +264,10 @@ FAMILIES = (
         rule=_sigmoid(scale=2.5, groups=8, kept=4),
         shared_size=_shared_experts(1),
     ),
-    Family(
+    ModelFamily(
         name="DeepSeek-V4",
         model_types=("deepseek_v4",),
-        layout=Layout(
+        layout=BlockLayout(
             blocks=("ffn", "mlp"),
             selection_bias=("bias", "e_score_correction_bias"),
             numbered=True,
@@ -280,7 +282,7 @@ FAMILIES = (
         shared_size=_size("moe_intermediate_size"),
         dense_biases=_mlp_bias,
     ),
-    Family(
+    ModelFamily(
         name="GLM-4.5",
         model_types=("glm4_moe",),
         layout=_DEEPSEEK,
@@ -288,10 +290,10 @@ FAMILIES = (
         rule=_sigmoid(scale=1.0, groups=1, kept=1),
         shared_size=_shared_experts(1),
     ),
-    Family(
+    ModelFamily(
         name="gpt-oss",
         model_types=("gpt_oss",),
-        layout=Layout(
+        layout=BlockLayout(
             router=("router",), biases=True, transposed=True, interleaved=True, call="with weights"
         ),
         intermediate_key="intermediate_size",
@@ -302,10 +304,10 @@ FAMILIES = (
             alpha=config.number("swiglu_alpha", 1.702),
         ),
     ),
-    Family(
+    ModelFamily(
         name="Llama-4",
         model_types=("llama4", "llama4_text"),
-        layout=Layout(
+        layout=BlockLayout(
             blocks=("feed_forward",),
             router=("router",),
             transposed=True,
@@ -318,10 +320,10 @@ FAMILIES = (
         rule=lambda config: {"scoring": "sigmoid", "renormalize": False},
         shared_size=_size("intermediate_size"),
     ),
-    Family(
+    ModelFamily(
         name="Nemotron-3",
         model_types=("nemotron_h",),
-        layout=Layout(
+        layout=BlockLayout(
             blocks=("mixer",),
             selection_bias=("e_score_correction_bias",),
             fp32_router=True,
@@ -342,12 +344,12 @@ FAMILIES = (
 )
 
 
-def text_config(config: Config) -> Config:
+def text_config(config: JsonConfig) -> JsonConfig:
     """The language model's settings, which a multimodal model nests."""
     return config if config.get("text_config") is None else config.section("text_config")
 
 
-def describe(whole: Config) -> Architecture:
+def describe(whole: JsonConfig) -> Architecture:
     model_type, config = whole.text("model_type"), text_config(whole)
     family = next((row for row in FAMILIES if model_type in row.model_types), None)
     if family is None and not any("expert" in key or "moe" in key for key in config.values):
@@ -378,7 +380,7 @@ def describe(whole: Config) -> Architecture:
     )
 
 
-def _dense(config: Config) -> MoEError:
+def _dense(config: JsonConfig) -> MoEError:
     return MoEError(
         f"{config.origin} describes a dense {config.text('model_type')} model; "
         "expected one with MoE layers"

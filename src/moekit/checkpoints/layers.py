@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from moekit.backends.selector import require_known
-from moekit.checkpoints.config import Config
+from moekit.checkpoints.config import JsonConfig
 from moekit.checkpoints.dialects import find_dialect
 from moekit.checkpoints.dialects.scheme import Dialect
 from moekit.checkpoints.families import Architecture, describe, text_config
 from moekit.checkpoints.projections import Projection, find_projections
 from moekit.checkpoints.refresh import Refresh
-from moekit.checkpoints.routed import Plan, build_experts, make_plan
+from moekit.checkpoints.routed import LoadPlan, build_experts, make_plan
 from moekit.checkpoints.source import Checkpoint, Source
 from moekit.checkpoints.stored import Modules
 from moekit.checkpoints.surroundings import build_surroundings, read_surroundings
@@ -166,7 +166,7 @@ def build_layer(
 def _find_share(
     projections: dict[str, Projection],
     architecture: Architecture,
-    plan: Plan,
+    plan: LoadPlan,
     parallel: Parallel | None,
 ) -> Share | None:
     if parallel is None or (parallel.expert_group is None and parallel.tensor_group is None):
@@ -190,7 +190,7 @@ def as_device(device: Device | None) -> torch.device:
         raise MoEError(f"device is {device!r}, which torch cannot use: {reason}") from None
 
 
-def config_dtype(config: Config) -> torch.dtype:
+def config_dtype(config: JsonConfig) -> torch.dtype:
     name = config.get("dtype") or text_config(config).get("dtype")
     return next((dtype for dtype in FLOAT_DTYPES if dtype_name(dtype) == name), torch.bfloat16)
 

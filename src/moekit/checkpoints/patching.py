@@ -5,7 +5,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
-from moekit.checkpoints.config import Config
+from moekit.checkpoints.config import JsonConfig
 from moekit.checkpoints.dialects import find_dialect
 from moekit.checkpoints.families import Architecture, describe
 from moekit.checkpoints.layers import Request, build_layer, weight_format
@@ -121,13 +121,13 @@ def _refuse_to_save(*arguments: object, **keywords: object) -> NoReturn:
     )
 
 
-def _live_config(model: Any) -> Config:
+def _live_config(model: Any) -> JsonConfig:
     values = model.config.to_dict()
     for module in model.modules():
         # Some releases of transformers fix gpt-oss's constants in code, whatever its config says.
         if type(module).__name__ == "GptOssExperts":
             values |= {"swiglu_limit": module.limit, "swiglu_alpha": module.alpha}
-    return Config("the model's config", values)
+    return JsonConfig("the model's config", values)
 
 
 def _split_block(

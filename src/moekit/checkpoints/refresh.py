@@ -9,7 +9,7 @@ import torch
 from moekit.checkpoints.dialects.scheme import Dialect
 from moekit.checkpoints.families import Architecture
 from moekit.checkpoints.projections import find_projections
-from moekit.checkpoints.routed import Plan, build_experts
+from moekit.checkpoints.routed import LoadPlan, build_experts
 from moekit.checkpoints.stored import Modules
 from moekit.checkpoints.surroundings import State, read_surroundings
 from moekit.errors import MoEError, require_instance
@@ -25,7 +25,7 @@ class Refresh:
     dialect: Dialect | None
     index: int
     prefix: str
-    plan: Plan
+    plan: LoadPlan
     entries: frozenset[str]
 
     @classmethod
@@ -36,7 +36,7 @@ class Refresh:
         dialect: Dialect | None,
         index: int,
         prefix: str,
-        plan: Plan,
+        plan: LoadPlan,
     ) -> Self:
         for name, format in plan.formats.items():
             # INT4 scales take the dtype of the weights that they are made from.

@@ -21,7 +21,7 @@ from moekit.parallel.share import Share
 
 
 @dataclass(frozen=True)
-class Plan:
+class LoadPlan:
     """What the routed experts are to become.
 
     Attributes:
@@ -39,7 +39,7 @@ class Plan:
 
 def make_plan(
     projections: dict[str, Projection], dtype: torch.dtype, wanted: Format | None, options: Options
-) -> Plan:
+) -> LoadPlan:
     formats: dict[str, Format | None] = {}
     inputs: set[str] = set()
     for names in ([name for name in projections if name != "down"], ["down"]):
@@ -64,13 +64,13 @@ def make_plan(
     # Calibration leaves unreached experts with dead scales: read only those that will be used.
     rounding = "fp8-tensor" if options.input_format == "auto" else options.input_format
     static = inputs == {rounding} and rounding != "none" and all(formats.values())
-    return Plan(formats, dtype, options, static)
+    return LoadPlan(formats, dtype, options, static)
 
 
 def build_experts(
     projections: dict[str, Projection],
     architecture: Architecture,
-    plan: Plan,
+    plan: LoadPlan,
     device: torch.device,
     *,
     borrow: bool = False,
@@ -98,7 +98,7 @@ def build_experts(
 
 
 def read_biases(
-    projections: dict[str, Projection], plan: Plan, device: torch.device
+    projections: dict[str, Projection], plan: LoadPlan, device: torch.device
 ) -> dict[str, torch.Tensor]:
     biases = {}
     for name, projection in projections.items():
@@ -112,7 +112,7 @@ def read_biases(
 
 
 def read_matrix(
-    projection: Projection, name: str, expert: int, plan: Plan, device: torch.device
+    projection: Projection, name: str, expert: int, plan: LoadPlan, device: torch.device
 ) -> Weight:
     """One expert's matrix, checked, and cut and converted as planned."""
     stored, format = projection.modules[expert][0], plan.formats[name]
@@ -138,7 +138,7 @@ def read_matrix(
         raise MoEError(f"{stored.name}, expert {expert}: {error}") from None
 
 
-def _stack(projection: Projection, name: str, plan: Plan, device: torch.device) -> Weight:
+def _stack(projection: Projection, name: str, plan: LoadPlan, device: torch.device) -> Weight:
     experts = range(len(projection.modules)) if plan.share is None else plan.share.experts
     stacked: dict[str, torch.Tensor] = {}
     for slot, expert in enumerate(experts[:1] if device.type == "meta" else experts):

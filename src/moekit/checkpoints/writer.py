@@ -18,7 +18,7 @@ from moekit.checkpoints.dialects.compressed_tensors import write_parts, write_se
 from moekit.checkpoints.layers import Model
 from moekit.checkpoints.models import Progress
 from moekit.checkpoints.projections import find_projections
-from moekit.checkpoints.routed import Plan, read_matrix
+from moekit.checkpoints.routed import LoadPlan, read_matrix
 from moekit.checkpoints.source import INDEX_FILE, SINGLE_FILE, small_files
 from moekit.checkpoints.surroundings import read_surroundings
 from moekit.errors import MoEError
@@ -48,7 +48,7 @@ def write_quantized(
     _require_free(destination, model.tensors.folder.resolve(), overwrite)
     model.tensors.check_shards()
     dtype = model.dtype(architecture.moe_layers[0])
-    plan = Plan(dict.fromkeys(architecture.layout.projections, format), dtype, Options(), False)
+    plan = LoadPlan(dict.fromkeys(architecture.layout.projections, format), dtype, Options(), False)
     total = len(architecture.moe_layers) * len(plan.formats) * architecture.num_experts
     done = 0
     with _staged(destination, model.tensors.folder.resolve(), overwrite) as folder:
@@ -71,7 +71,7 @@ def write_quantized(
 
 
 def _block_tensors(
-    model: Model, index: int, plan: Plan, device: torch.device
+    model: Model, index: int, plan: LoadPlan, device: torch.device
 ) -> Iterator[tuple[dict[str, torch.Tensor], bool]]:
     block, architecture = model.block(index), model.architecture
     layout = architecture.layout

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from moekit.checkpoints.config import Config, read_config
+from moekit.checkpoints.config import JsonConfig, read_config
 from moekit.checkpoints.dialects.awq import Awq
 from moekit.checkpoints.dialects.compressed_tensors import CompressedTensors
 from moekit.checkpoints.dialects.fp8 import Fp8
@@ -28,26 +28,28 @@ SIDE_FILES = {
 }
 
 
-def find_dialect(config: Config, folder: Path | None = None) -> Dialect | None:
+def find_dialect(config: JsonConfig, folder: Path | None = None) -> Dialect | None:
     settings = config.section("quantization_config")
     if not settings.values:
         settings = text_config(config).section("quantization_config")
     if settings.get("quant_algo") is not None and settings.get("quant_method") is None:
-        settings = Config(settings.origin, {**settings.values, "quant_method": "modelopt"})
+        settings = JsonConfig(settings.origin, {**settings.values, "quant_method": "modelopt"})
     for name, (method, section) in SIDE_FILES.items():
         applies = not settings.values or str(settings.get("quant_method")).startswith(method)
         if applies and folder is not None and (folder / name).exists():
             side = read_config(folder / name)
             side = side.section(section) if section in side.values else side
             origin = settings.origin if settings.values else side.origin
-            settings = Config(origin, {"quant_method": method, **side.values, **settings.values})
+            settings = JsonConfig(
+                origin, {"quant_method": method, **side.values, **settings.values}
+            )
     if not settings.values:
         return None
     method = settings.text("quant_method").lower()
     require_choice(f"{settings.origin}: quant_method", method, DIALECTS)
     # DeepSeek-V4 keeps this one outside its quantization_config.
     values = {"expert_dtype": config.get("expert_dtype"), **settings.values, "quant_method": method}
-    return DIALECTS[method](Config(settings.origin, values))
+    return DIALECTS[method](JsonConfig(settings.origin, values))
 
 
 def find_scheme(dialect: Dialect | None, stored: Stored) -> Scheme | None:

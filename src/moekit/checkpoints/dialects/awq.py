@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from moekit.checkpoints.config import Config
+from moekit.checkpoints.config import JsonConfig
 from moekit.checkpoints.dialects.int4 import WORDS, group_size, int4_weight, nibbles
 from moekit.checkpoints.dialects.scheme import Dialect, Scheme, is_listed
 from moekit.checkpoints.stored import Stored
@@ -39,7 +39,7 @@ def _outputs_first(words: torch.Tensor) -> torch.Tensor:
 class Awq(Dialect):
     methods = ("awq",)
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: JsonConfig) -> None:
         super().__init__(config)
         if config.integer("bits") != 4:
             raise config.refusal("bits", "4")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from moekit.checkpoints.config import Config
+from moekit.checkpoints.config import JsonConfig
 from moekit.checkpoints.dialects.int4 import WORDS, group_size, int4_weight, nibbles
 from moekit.checkpoints.dialects.scheme import Dialect, Scheme, fp8_blocks, matches, packed
 from moekit.checkpoints.stored import Stored
@@ -82,7 +82,7 @@ class Compressed(Scheme):
 class CompressedTensors(Dialect):
     methods = ("compressed-tensors", "compressed_tensors")
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: JsonConfig) -> None:
         super().__init__(config)
         if config.section("transform_config").values:
             raise config.refusal("transform_config", "none: moekit does not rotate activations")
@@ -118,7 +118,7 @@ class CompressedTensors(Dialect):
         return target.startswith("re:") and matches(self.config, target[3:], name)
 
 
-def _scheme(group: Config) -> Scheme:
+def _scheme(group: JsonConfig) -> Scheme:
     weights, inputs = group.section("weights"), _inputs(group.section("input_activations"))
     kind, bits = weights.text("type", "int"), weights.integer("num_bits", 8)
     strategy, symmetric = weights.text("strategy"), weights.flag("symmetric", True)
@@ -137,7 +137,7 @@ def _scheme(group: Config) -> Scheme:
     )
 
 
-def _inputs(inputs: Config) -> str:
+def _inputs(inputs: JsonConfig) -> str:
     if not inputs.values or inputs.integer("num_bits", 8) > 8:
         return "none"
     if inputs.get("strategy") == "tensor_group":

@@ -2,7 +2,7 @@
 
 import torch
 
-from moekit.checkpoints.config import Config
+from moekit.checkpoints.config import JsonConfig
 from moekit.checkpoints.dialects.scheme import Dialect, Scheme, fp8_blocks, is_listed
 from moekit.checkpoints.stored import Stored
 from moekit.errors import require_choice
@@ -20,7 +20,7 @@ class BlockScheme(Scheme):
 class Fp8(Dialect):
     methods = ("fp8",)
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: JsonConfig) -> None:
         super().__init__(config)
         self.ignored = ignored_modules(config)
         self.activations = config.text("activation_scheme", "dynamic")
@@ -52,5 +52,5 @@ class Fp8(Dialect):
         return BlockScheme(Format(self.blocks.name, group=side, scale_type="ue8m0"), inputs)
 
 
-def ignored_modules(config: Config) -> list[str]:
+def ignored_modules(config: JsonConfig) -> list[str]:
     return config.sequence("ignored_layers", str) + config.sequence("modules_to_not_convert", str)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from moekit.checkpoints.config import Config
+from moekit.checkpoints.config import JsonConfig
 from moekit.checkpoints.dialects.int4 import WORDS, group_size, int4_weight, nibbles
 from moekit.checkpoints.dialects.scheme import Dialect, Scheme, is_listed, matches
 from moekit.checkpoints.stored import Stored
@@ -58,7 +58,7 @@ class Words(Scheme):
 class Gptq(Dialect):
     methods = ("gptq",)
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: JsonConfig) -> None:
         super().__init__(config)
         if not config.section("dynamic").values:
             _scheme(config)
@@ -74,11 +74,11 @@ class Gptq(Dialect):
                 if key.startswith("-:"):
                     return None
                 values = {**config.values, **overrides.section(key).values}
-                return _scheme(Config(config.origin, values))
+                return _scheme(JsonConfig(config.origin, values))
         return _scheme(config)
 
 
-def _scheme(config: Config) -> Scheme:
+def _scheme(config: JsonConfig) -> Scheme:
     if config.integer("bits") != 4:
         raise config.refusal("bits", "4")
     version = config.text("checkpoint_format", config.text("format", "gptq"))

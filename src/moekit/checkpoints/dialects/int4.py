@@ -2,7 +2,7 @@
 
 import torch
 
-from moekit.checkpoints.config import Config
+from moekit.checkpoints.config import JsonConfig
 from moekit.checkpoints.dialects.scheme import blame, packed
 from moekit.checkpoints.stored import Stored
 from moekit.errors import MoEError
@@ -14,7 +14,7 @@ from moekit.formats.weights import Weight
 WORDS = (torch.int32,)
 
 
-def group_size(config: Config) -> int:
+def group_size(config: JsonConfig) -> int:
     """The columns that share a scale; -1 is a whole row."""
     size = config.integer("group_size", least=-1)
     if size != -1 and (not size or size % GROUP_SIZES[0]):

@@ -1,6 +1,6 @@
 """NVIDIA's ModelOpt. Its NVFP4 `weight_scale_2` multiplies."""
 
-from moekit.checkpoints.config import Config
+from moekit.checkpoints.config import JsonConfig
 from moekit.checkpoints.dialects.scheme import Dialect, Scheme, is_listed, packed
 from moekit.checkpoints.stored import Stored
 from moekit.errors import require_choice
@@ -39,7 +39,7 @@ _SCHEMES = {
 class ModelOpt(Dialect):
     methods = ("modelopt", "modelopt_fp4", "modelopt_fp8", "modelopt_mxfp8", "modelopt_mixed")
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: JsonConfig) -> None:
         super().__init__(config)
         self.ignored = config.sequence("ignore", str) + config.sequence("exclude_modules", str)
         # With no algorithm, only the attention cache was quantized.
@@ -58,7 +58,7 @@ class ModelOpt(Dialect):
         return _scheme(layers.section(name)) if name else None
 
 
-def _scheme(config: Config) -> Scheme:
+def _scheme(config: JsonConfig) -> Scheme:
     algorithm = config.text("quant_algo").upper()
     require_choice(f"{config.origin}: quant_algo", algorithm, _SCHEMES)
     if algorithm.endswith("NVFP4") and config.integer("group_size", 16) != 16:

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 import torch
 
-from moekit.checkpoints.config import Config
+from moekit.checkpoints.config import JsonConfig
 from moekit.checkpoints.stored import DATA_PARTS, Stored
 from moekit.errors import FLOAT_DTYPES, MoEError
 from moekit.formats.format import GROUP_SIZES, Format
@@ -62,7 +62,7 @@ class Dialect(abc.ABC):
 
     methods: ClassVar[tuple[str, ...]]  # the values of `quant_method` that it answers to
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: JsonConfig) -> None:
         self.config = config
         self.name = config.text("quant_method")
 
@@ -82,7 +82,7 @@ def is_listed(module: str, patterns: Iterable[str]) -> bool:
     )
 
 
-def matches(config: Config, expression: str, module: str) -> bool:
+def matches(config: JsonConfig, expression: str, module: str) -> bool:
     try:
         return re.match(expression, module) is not None
     except re.error as error:
@@ -120,7 +120,7 @@ def packed(
         raise blame(stored, error) from None
 
 
-def fp8_blocks(config: Config, key: str) -> Format:
+def fp8_blocks(config: JsonConfig, key: str) -> Format:
     """The FP8 format whose scales cover the `[rows, columns]` that `key` gives."""
     rows, columns = (*config.sequence(key, int), 0, 0)[:2]
     if rows == columns and columns in GROUP_SIZES:
