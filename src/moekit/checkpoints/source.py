@@ -4,23 +4,25 @@ Tensors are views of memory-mapped files: only what is copied out of them is rea
 """
 
 import os
+import warnings
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import Path, PureWindowsPath
+from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 
 from moekit.checkpoints.config import read_config
+from moekit.checkpoints.hub import Source as Source
+from moekit.checkpoints.hub import is_inside, locate
 from moekit.errors import MoEError
-
-Source = str | os.PathLike[str]
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-# All that a model needs besides its weights: configs, tokenizer, chat template and licence.
-SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "LICENSE*", "NOTICE*")
+# Reopening a file parses its whole header, so files stay mapped until this much has been read.
+_RELEASE_BYTES = 64 << 20
 
 _DTYPES = {
     "BOOL": torch.bool,
@@ -46,41 +48,55 @@ class Checkpoint(Mapping[str, torch.Tensor]):
     With `headers_only` none is, and every tensor is on the meta device.
     """
 
-    def __init__(self, source: Source, *, headers_only: bool = False) -> None:
-        self.folder, self._repository = find_folder(source)
+    def __init__(
+        self,
+        source: Source,
+        *,
+        revision: str | None = None,
+        subfolder: str | None = None,
+        headers_only: bool = False,
+    ) -> None:
+        self.location = locate(source, revision, subfolder)
+        self.folder = self.location.folder
         self.name = os.fspath(source)
+        if not os.path.exists(self.folder / "config.json"):
+            self.location.refuse_gguf()
         self.config = read_config(self.folder / "config.json")
         self._headers_only = headers_only
         self._open: dict[str, Any] = {}
-        self._shards = self._read_index()
+        self._bytes_read = 0
         self._unchecked: dict[str, set[str]] = {}  # what the index says that each shard holds
-        for name, shard in self._shards.items():
-            self._unchecked.setdefault(shard, set()).add(name)
-        if not self._shards:
-            self._shards = dict.fromkeys(self._file(SINGLE_FILE).keys(), SINGLE_FILE)
+        file = self._weights_file()
+        if file.endswith(".json"):
+            self._shards = self._read_index(file)
+            for name, shard in self._shards.items():
+                self._unchecked.setdefault(shard, set()).add(name)
+        else:
+            self._shards = dict.fromkeys(self._file(file).keys(), file)
 
     def __getitem__(self, name: str) -> torch.Tensor:
         if self._headers_only:
             return self.header(name)
         try:
-            return self._file_of(name).get_tensor(name)
+            tensor: torch.Tensor = self._file_of(name).get_tensor(name)
         except (SafetensorError, RuntimeError) as error:
             path = self.folder / self._shards[name]
             raise MoEError(f"cannot read tensor {name} of {path}: {error}") from None
+        self._bytes_read += tensor.nbytes
+        return tensor
 
     def header(self, name: str) -> torch.Tensor:
         """On the meta device. Even a mere view would read the tensor's first pages from disk."""
         file = self._file_of(name)
-        dtype: str
-        if isinstance(file, _RemoteHeader):
-            dtype, shape = file.entries[name].dtype, list(file.entries[name].shape)
+        if isinstance(file, dict):  # the header of a shard that is still on the hub
+            dtype, shape = file[name]
         else:
             entry = file.get_slice(name)
             dtype, shape = entry.get_dtype(), entry.get_shape()
         if dtype not in _DTYPES:
             raise MoEError(f"tensor {name} has dtype {dtype}, which moekit cannot read")
         if dtype == "F4":  # the header counts values, and torch counts pairs
-            shape[-1] //= 2
+            shape = [*shape[:-1], shape[-1] // 2]
         return torch.empty(shape, dtype=_DTYPES[dtype], device="meta")
 
     def __contains__(self, name: object) -> bool:
@@ -92,6 +108,12 @@ class Checkpoint(Mapping[str, torch.Tensor]):
     def __len__(self) -> int:
         return len(self._shards)
 
+    def names_under(self, prefix: str) -> list[str]:
+        """The names that start with `prefix`, found without a pass over the others."""
+        names = self._sorted_names
+        following = (names[at] for at in range(bisect_left(names, prefix), len(names)))
+        return list(takewhile(lambda name: name.startswith(prefix), following))
+
     def check_shards(self) -> None:
         """Refuse a missing or truncated shard now, not an hour into a load."""
         for shard in list(self._unchecked):
@@ -99,25 +121,53 @@ class Checkpoint(Mapping[str, torch.Tensor]):
 
     def release(self) -> None:
         """Unmap the files, so that the pages read so far stop counting as this process's memory."""
-        if not self._headers_only:
+        if self._bytes_read >= _RELEASE_BYTES:
             self._open.clear()
+            self._bytes_read = 0
 
-    def _read_index(self) -> dict[str, str]:
-        path = self.folder / INDEX_FILE
-        if not path.exists() or (self.folder / SINGLE_FILE).exists():
-            return {}
+    @cached_property
+    def _sorted_names(self) -> list[str]:
+        return sorted(self._shards)
+
+    def _weights_file(self) -> str:
+        """The index or the only shard, chosen as transformers chooses it."""
+        if named := self.config.text("transformers_weights", ""):
+            if not is_inside(named) or not named.removesuffix(".index.json").endswith(
+                ".safetensors"
+            ):
+                expected = "a .safetensors file or its index, in the checkpoint's folder"
+                raise self.config.refusal("transformers_weights", expected)
+            return named
+        single, index = self.folder / SINGLE_FILE, self.folder / INDEX_FILE
+        if not index.exists():
+            return SINGLE_FILE
+        if not single.exists():
+            return INDEX_FILE
+        if single.name not in read_config(index).section("weight_map").values.values():
+            warnings.warn(
+                f"{self.folder} holds both {SINGLE_FILE} and an index of shards. As in "
+                f"transformers, {SINGLE_FILE} is read: remove it if the shards are newer",
+                stacklevel=2,
+            )
+        return SINGLE_FILE
+
+    def _read_index(self, file: str) -> dict[str, str]:
+        path = self.folder / file
+        if self.location.repository is not None and not path.exists():
+            path = self.location.download(file)
         index = read_config(path)
         shards = dict(index.section("weight_map").values)
         if not shards:
             raise index.refusal("weight_map", "each tensor's file")
+        accepted = set()
         for name, shard in shards.items():
-            # Judged by name, since a hub cache is made of links that point out of the folder.
-            # Windows' rules know both kinds of separator.
-            file = PureWindowsPath(shard) if isinstance(shard, str) else None
-            if file is None or file.anchor or ".." in file.parts or file.suffix != ".safetensors":
-                raise MoEError(
-                    f"{path} puts {name} in {shard!r}; expected a .safetensors file in its folder"
-                )
+            if not (isinstance(shard, str) and shard in accepted):
+                if not is_inside(shard) or not shard.endswith(".safetensors"):
+                    raise MoEError(
+                        f"{path} puts {name} in {shard!r}; "
+                        "expected a .safetensors file in its folder"
+                    )
+                accepted.add(shard)
         return shards
 
     def _check_listing(self, shard: str) -> None:
@@ -143,70 +193,19 @@ class Checkpoint(Mapping[str, torch.Tensor]):
 
     def _open_file(self, shard: str) -> Any:
         path = self.folder / shard
-        if self._repository is not None and not path.exists():
-            import huggingface_hub as hub
-
-            # A snapshot's folder is named for its commit, so all files come from one revision.
-            with _hub_errors(f"cannot fetch {shard} of {self._repository}"):
+        if self.location.repository is not None and not path.exists():
+            try:
                 if self._headers_only:
-                    return _RemoteHeader(self._repository, shard, self.folder.name)
-                path = Path(hub.hf_hub_download(self._repository, shard, revision=self.folder.name))
-        if not path.is_file():
+                    return self.location.remote_header(shard)
+                path = self.location.download(shard)
+            except MoEError:
+                self.location.refuse_gguf()
+                raise
+        if not os.path.isfile(path):
+            self.location.refuse_gguf()
             others = f", or {INDEX_FILE}: only safetensors is read" if shard == SINGLE_FILE else ""
             raise MoEError(f"{path} is missing; expected that file{others}")
         try:
             return safe_open(path, framework="pt")
         except (SafetensorError, OSError) as error:
             raise MoEError(f"{path} is truncated, damaged or unreadable: {error}") from None
-
-
-class _RemoteHeader:
-    """A shard that is still on the hub."""
-
-    def __init__(self, repository: str, shard: str, revision: str) -> None:
-        from huggingface_hub import parse_safetensors_file_metadata
-
-        self.entries = parse_safetensors_file_metadata(repository, shard, revision=revision).tensors
-
-    def keys(self) -> list[str]:
-        return list(self.entries)
-
-
-def find_folder(source: Source) -> tuple[Path, str | None]:
-    """The folder that holds a checkpoint's small files, and its hub id if it has one."""
-    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
-        raise MoEError(f"source is {source!r:.80}; expected a checkpoint folder or a hub id")
-    folder = Path(source).expanduser()
-    if os.path.isdir(folder):
-        return folder, None
-    if os.path.exists(folder):
-        raise MoEError(f"{source} is a file; expected the folder that holds config.json")
-    if not isinstance(source, str) or source.count("/") > 1 or source[0] in "./~":
-        raise MoEError(f"{source} does not exist; expected a checkpoint folder or a hub id")
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import tqdm
-
-    class NoBar(tqdm):
-        """These files are small, and usually cached."""
-
-        def __init__(self, *arguments: Any, **keywords: Any) -> None:
-            super().__init__(*arguments, **keywords | {"disable": True})
-
-    with _hub_errors(f"{source} is not a folder, and the hub did not supply it"):
-        snapshot = snapshot_download(
-            source, allow_patterns=[*SMALL_FILES], ignore_patterns="*/*", tqdm_class=NoBar
-        )
-    return Path(snapshot), source
-
-
-def small_files(folder: Path) -> set[Path]:
-    return {path for pattern in SMALL_FILES for path in folder.glob(pattern) if path.is_file()}
-
-
-@contextmanager
-def _hub_errors(context: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the client's errors and its HTTP library's share no base class
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise MoEError(f"{context}: {reason}") from error

@@ -15,11 +15,12 @@ from safetensors.torch import save_file
 from moekit.checkpoints.dense import dense_tensors, unpacked_module
 from moekit.checkpoints.dialects import SIDE_FILES
 from moekit.checkpoints.dialects.compressed_tensors import write_parts, write_settings
+from moekit.checkpoints.hub import small_files
 from moekit.checkpoints.layers import Model
 from moekit.checkpoints.models import Progress
 from moekit.checkpoints.projections import find_projections
 from moekit.checkpoints.routed import LoadPlan, read_matrix
-from moekit.checkpoints.source import INDEX_FILE, SINGLE_FILE, small_files
+from moekit.checkpoints.source import INDEX_FILE, SINGLE_FILE
 from moekit.checkpoints.surroundings import read_surroundings
 from moekit.errors import MoEError
 from moekit.formats.format import Format

@@ -13,6 +13,7 @@ import torch
 import typer
 from rich.console import Console
 
+from moekit.checkpoints.hub import small_files
 from moekit.checkpoints.layers import Model, Request, as_device, weight_format
 from moekit.checkpoints.models import (
     Progress,
@@ -21,7 +22,6 @@ from moekit.checkpoints.models import (
     import_transformers,
     one_line,
 )
-from moekit.checkpoints.source import small_files
 from moekit.errors import MoEError
 from moekit.formats.format import WEIGHT_FORMATS
 from moekit.options import Options
