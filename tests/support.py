@@ -13,6 +13,7 @@ WEIGHT_FORMATS = [
     *("fp8-tensor", "fp8-channel", "fp8-block", "mxfp8", "mxfp4", "nvfp4", "int8", "int4"),
     Format("fp8-block", scale_type="ue8m0"),
     Format("int4", group=32, zero_points=True),
+    Format("int8", group=64),
 ]
 
 

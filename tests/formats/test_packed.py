@@ -69,7 +69,7 @@ def full(value, *shape, dtype=torch.uint8):
     ("call", "message"),
     [
         (lambda: Format("fp8"), "format is 'fp8'"),
-        (lambda: Format("nvfp4", group=32), "only int4 and fp8-block"),
+        (lambda: Format("nvfp4", group=32), "only int4, int8 and fp8-block"),
         (lambda: Format("int4", group=48), "group=48"),
         (lambda: Format("int8", scale_type="ue8m0"), "scale_type of int8"),
         (lambda: Format("int8", zero_points=True), "has no zero points"),

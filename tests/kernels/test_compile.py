@@ -27,6 +27,7 @@ PORTABLE = {
     "mx in fp16": {"format": "mxfp4", "dtype": torch.float16, "input_format": "mxfp8"},
     "nvfp4": {"format": "nvfp4", "input_format": "nvfp4", "activation": "swiglu-oai"},
     "int8": {"format": "int8", "input_format": "int8-token", "activation": "gelu-tanh"},
+    "int8 in groups": {"format": Format("int8", group=32)},
     "int4": {"format": ZEROS, "tokens": 300, "activation": Activation("silu", limit=3.0)},
 }
 TOKEN = config("token", 1, (2, 2, 1, 4, 4), (8, 1, 2, 4, 2, 2))

@@ -33,7 +33,8 @@ class Format:
 
     Args:
         name: the preset, such as "fp8-block", "nvfp4" or "int4".
-        group: 32, 64 or 128: the columns of an "int4" group, or the side of an "fp8-block".
+        group: 32, 64 or 128: the columns of an "int4" or "int8" group, or the side of an
+            "fp8-block". Without it, "int8" has one scale a row.
         scale_type: "ue8m0" makes an FP8 format's scales powers of two.
         zero_points: makes "int4" asymmetric.
 
@@ -62,12 +63,12 @@ class Format:
         require_choice("format", name, _PRESETS)
         element, usual_scale_type, shape = _PRESETS[name]
         if group is not None:
-            if name not in ("int4", "fp8-block") or not _is_group_size(group):
+            if name not in ("int4", "int8", "fp8-block") or not _is_group_size(group):
                 raise MoEError(
                     f"format {name!r} was given group={group!r}; "
-                    f"only int4 and fp8-block take one, of {GROUP_SIZES}"
+                    f"only int4, int8 and fp8-block take one, of {GROUP_SIZES}"
                 )
-            shape = (1 if name == "int4" else group, group)
+            shape = (group if name == "fp8-block" else 1, group)
         if scale_type is not None:
             choices = ("float", "ue8m0") if name.startswith("fp8") else (usual_scale_type,)
             require_choice(f"scale_type of {name}", scale_type, choices)

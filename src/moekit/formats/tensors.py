@@ -237,7 +237,8 @@ def static_scale(
 
 def _row_format(format: Format | str) -> Format:
     format = as_format(format)
-    if format.group[0] not in (None, 1) or format.name in ("int4", "mxfp4"):
+    in_groups = format.element in ("int4", "int8") and format.group[1] is not None
+    if format.group[0] not in (None, 1) or in_groups or format.name == "mxfp4":
         raise MoEError(
             f"format {format} is for weights; rows take fp8-tensor, fp8-token, fp8-group128, "
             "fp8-group32, mxfp8, nvfp4 or int8-token"

@@ -36,6 +36,7 @@ _WEIGHTS = {
     "fp8-block-ue8m0": Format("fp8-block", scale_type="ue8m0"),
     "fp8-block-64": Format("fp8-block", group=64),
     "int4-zero-points": Format("int4", group=32, zero_points=True),
+    "int8-group-32": Format("int8", group=32),
 }
 _GATED = {
     **{kind: Activation(kind) for kind in ("gelu", "gelu-tanh", "relu2")},
