@@ -290,3 +290,28 @@ def test_a_named_backend_that_declines_raises_with_its_reason():
     experts = Experts(up=UP, down=DOWN, options=Options(backend="cpu", batch_invariant=True))
     with pytest.raises(MoEError, match=r"backend 'cpu' cannot run .* not batch invariant"):
         experts(X, ROUTING)
+
+
+def test_what_experts_were_built_with_can_be_read_and_not_set():
+    weights = random_weights(format="nvfp4", gated=False)
+    experts = Experts(**weights, activation="relu2")
+    assert experts.gate is None and experts.activation == Activation("relu2")
+    assert experts.up.format == moekit.Format("nvfp4")
+    assert experts.down.data.data_ptr() == weights["down"].data.data_ptr()
+    with pytest.raises(AttributeError):
+        experts.up = weights["up"]
+
+
+def test_input_format_takes_a_format_but_no_variation_of_one():
+    assert Options(input_format=moekit.Format("mxfp8")) == Options(input_format="mxfp8")
+    with pytest.raises(MoEError, match=r"input_format is .*ue8m0"):
+        Options(input_format=moekit.Format("fp8-group128", scale_type="ue8m0"))
+
+
+def test_experts_alone_warm_up_and_bound_their_workspace_as_their_layer_does(device):
+    experts = build("auto", random_weights(device=device))
+    experts.warmup(16, 2)
+    layer = moekit.MoE(moekit.Router(4, 2), experts)
+    assert experts.workspace_bytes(16, top_k=2) == layer.workspace_bytes(16) > 0
+    with pytest.raises(MoEError, match="top_k is 0"):
+        experts.warmup(16, 0)

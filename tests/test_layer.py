@@ -236,3 +236,22 @@ X = torch.ones(2, 128, dtype=torch.bfloat16)
 def test_refusals_name_the_cause(arguments, call, message):
     with pytest.raises(MoEError, match=message):
         make_layer(**arguments)[0](**{"x": X} | call)
+
+
+def test_leading_dimensions_must_be_flat_or_those_of_x():
+    experts, x = build("auto", random_weights()), random_rows(6).view(2, 3, -1)
+    layer, logits = MoE(Router(4, 2), experts), torch.randn(2, 3, 4)
+    assert torch.equal(layer(x, logits=logits), layer(x, logits=logits.view(6, 4)))
+    with pytest.raises(MoEError, match=r"logits is for \[3, 2\] tokens; x has \[2, 3\]"):
+        layer(x, logits=logits.transpose(0, 1))
+    hashed = MoE(Router(4, 2, table=torch.randint(4, (9, 2))), experts)
+    with pytest.raises(MoEError, match=r"token_ids is for \[3, 2\] tokens"):
+        hashed(x, logits=logits, token_ids=torch.zeros(3, 2, dtype=torch.int64))
+
+
+def test_a_routers_rule_can_be_read_and_not_set():
+    rule = {"scoring": "sigmoid", "renormalize": False, "scale": 2.5, "groups": (4, 2)}
+    router = Router(8, 2, **rule, group_score="max")
+    assert {name: getattr(router, name) for name in rule} == rule and router.group_score == "max"
+    with pytest.raises(AttributeError):
+        router.scale = 1.0

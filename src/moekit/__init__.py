@@ -19,6 +19,7 @@ _MODULES = {
     "MoEError": "errors",
     "Options": "options",
     "Parallel": "parallel.settings",
+    "PeerLostError": "errors",
     "QuantizedRows": "formats.tensors",
     "QuantizedWeight": "formats.tensors",
     "Router": "router",
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from moekit.checkpoints.models import load_model as load_model
     from moekit.checkpoints.patching import patch as patch
     from moekit.errors import MoEError as MoEError
+    from moekit.errors import PeerLostError as PeerLostError
     from moekit.experts import Experts as Experts
     from moekit.explanation import explain as explain
     from moekit.formats.format import Format as Format

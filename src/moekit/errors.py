@@ -1,4 +1,4 @@
-"""The library's one error type, and the checks that many arguments share."""
+"""The library's errors, and the checks that many arguments share."""
 
 import difflib
 import math
@@ -12,6 +12,10 @@ ID_DTYPES = (torch.int32, torch.int64)
 
 class MoEError(ValueError):
     """A refusal. It names the argument or tensor, what was found and what was expected."""
+
+
+class PeerLostError(MoEError):
+    """Another rank died or did not answer in time. The group cannot go on: close its layers."""
 
 
 def require_choice(name: str, found: object, choices: Collection[str]) -> None:

@@ -1,13 +1,18 @@
 """The experts module: it owns the weights, checks each call and hands it to a backend."""
 
-from collections.abc import Callable
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
 
 from moekit.activation import Activation, resolve_activation
-from moekit.backends.interface import Backend, Description, Rows
-from moekit.backends.selector import require_known
+from moekit.attachments import has_hooks, overrides
+from moekit.backends.interface import PARTS, PROJECTIONS, Backend, Description, Rows, weight_named
+from moekit.backends.repacking import Repacked, repack
+from moekit.backends.selector import choose, require_known
 from moekit.backends.tracing import TracedBackend, build_backend
 from moekit.backends.validation import check_description
 from moekit.errors import (
@@ -16,26 +21,23 @@ from moekit.errors import (
     MoEError,
     dtype_name,
     require_instance,
+    require_integer,
     require_shape,
     require_tensor,
 )
-from moekit.formats.codec import Parts
 from moekit.formats.tensors import (
     QuantizedRows,
     QuantizedWeight,
-    parts_of,
     static_scale,
-    weight_from_parts,
 )
 from moekit.formats.weights import Weight, format_name, format_of
 from moekit.inference import InferenceModule, without_backward
 from moekit.options import Options
 from moekit.routing import Routing, Scores, require_usual_ids
+from moekit.warmup import usual_dtype, usual_routings, warm_up
 
-PROJECTIONS = ("gate", "up", "down")
-# A projection's buffers are "<projection>_<suffix>", in the order of `Parts`.
-_SUFFIXES = ("weight", "scale", "global_scale", "zero_point")
 _STATIC_SCALES = ("input_scale", "down_input_scale")
+_SETTINGS = ("activation", "weight_on_input", "options")
 
 
 class Experts(InferenceModule):
@@ -57,6 +59,8 @@ class Experts(InferenceModule):
 
     _version = 1  # of the state dict's names and layouts
     expert_map: torch.Tensor | None
+    _owns_weights = False
+    _repacked: Repacked | None = None
 
     def __init__(
         self,
@@ -104,13 +108,7 @@ class Experts(InferenceModule):
         self._sizes = (layer.global_experts, layer.hidden_size, layer.intermediate_size)
         self._formats = {"gate": format_of(up), "up": format_of(up), "down": format_of(down)}
         tensors = {name: getattr(layer, name) for name in _STATIC_SCALES}
-        for name in PROJECTIONS:
-            weight = getattr(layer, name)
-            parts = parts_of(weight) if isinstance(weight, QuantizedWeight) else (weight,)
-            tensors |= {
-                f"{name}_{suffix}": part for suffix, part in zip(_SUFFIXES, parts, strict=False)
-            }
-            tensors[f"{name}_bias"] = getattr(layer, f"{name}_bias")
+        tensors |= layer.per_expert_tensors()
         for name, tensor in (tensors | {"expert_map": expert_map}).items():
             self.register_buffer(name, None if tensor is None else tensor.detach())
 
@@ -126,6 +124,19 @@ class Experts(InferenceModule):
     @property
     def intermediate_size(self) -> int:
         return self._sizes[2]
+
+    @property
+    def gate(self) -> Weight | None:
+        """Like `up` and `down`: a view of the weights, or a copy if the backend repacked them."""
+        return description_of(self).gate
+
+    @property
+    def up(self) -> Weight:
+        return description_of(self).up
+
+    @property
+    def down(self) -> Weight:
+        return description_of(self).down
 
     def forward(self, x: Rows, routing: Routing) -> torch.Tensor:
         """`[tokens, hidden]` rows to each token's weighted sum of its routes, in `x.dtype`."""
@@ -144,13 +155,29 @@ class Experts(InferenceModule):
             return torch.zeros(*routing.ids.shape, x.shape[1], dtype=x.dtype, device=x.device)
         return without_backward(lambda: backend.routes(x, routing), x, routing.weights)
 
-    def _route_and_run(self, x: Rows, scores: Scores) -> torch.Tensor:
-        """`forward` from logits, for callers that do not need the routing."""
+    def warmup(self, max_tokens: int, top_k: int, *, dtype: torch.dtype | None = None) -> None:
+        """Compile every kernel that calls of up to `max_tokens` tokens and `top_k` routes use.
+
+        `dtype` is that of the activations. It defaults to the weights', or else to bfloat16.
+        """
+        require_integer("max_tokens", max_tokens)
+        require_integer("top_k", top_k)
         backend = backend_of(self)
-        self._check_rows(x, scores.logits, "logits", backend.description)
-        if not x.shape[0]:
-            return torch.zeros(x.shape, dtype=x.dtype, device=x.device)
-        return without_backward(lambda: backend.route_and_run(x, scores), x, scores.logits)
+        layer = backend.description
+        dtype = dtype or usual_dtype(layer.up, layer.down)
+
+        def run(rows: torch.Tensor, holes: Routing) -> None:
+            for routing in usual_routings(holes.ids.clamp(min=0), dtype):
+                self.forward(rows, routing)
+
+        sizes = backend.warmup_sizes(max_tokens, top_k)
+        warm_up(run, sizes, self.hidden_size, top_k, dtype, layer.device)
+
+    def workspace_bytes(self, max_tokens: int, top_k: int) -> int:
+        """An upper bound on a call's temporaries, whatever the routing, without the output."""
+        require_integer("max_tokens", max_tokens, least=0)
+        require_integer("top_k", top_k)
+        return backend_of(self).workspace_bytes(max_tokens, top_k)
 
     def _checked_backend(self, x: Rows, routing: Routing) -> Backend:
         backend = backend_of(self)
@@ -178,8 +205,37 @@ class Experts(InferenceModule):
                 )
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self.__dict__.pop("_chosen", None)
+        release_backend(self)
+        if not self._owns_weights or not (name in self._buffers or name in _SETTINGS):
+            super().__setattr__(name, value)
+            return
+        self._restore()
         super().__setattr__(name, value)
+        self._repack(owned=not (isinstance(value, torch.Tensor) and _is_per_expert(name)))
+
+    def _repack(self, *, owned: bool) -> None:
+        """At once, not at the first call, which a graph may be capturing."""
+        release_backend(self)
+        self.__dict__["_owns_weights"] = owned
+        if not owned or (layer := description_of(self)).device.type == "meta":
+            return
+        try:
+            backend = choose(layer, layer.device).backend
+        except MoEError:  # a call will say so, unless the module moves first
+            return
+        if (layout := backend.weight_layout(layer)) is not None:
+            self._hold(repack(backend.name, layout, per_expert_buffers(self)))
+
+    def _hold(self, repacked: Repacked) -> None:
+        self.__dict__["_repacked"] = repacked
+        self._buffers.update(repacked.placeholders)
+
+    def _restore(self) -> Repacked | None:
+        """Put the standard tensors back in the buffers, and give what was there."""
+        if (repacked := self._repacked) is not None:
+            self._buffers.update(_standard_tensors(self))
+            self.__dict__["_repacked"] = None
+        return repacked
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
@@ -188,8 +244,24 @@ class Experts(InferenceModule):
         return state
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
-        self.__dict__.pop("_chosen", None)
-        return super()._apply(fn, recurse)
+        release_backend(self)
+        before = per_expert_buffers(self)
+
+        def changes(name: str, tensor: torch.Tensor) -> bool:
+            probe = fn(tensor.new_empty(0))
+            cast = probe.dtype != tensor.dtype and not self._keeps_dtype(name)
+            return cast or probe.device != tensor.device
+
+        if self._repacked is not None and not any(itertools.starmap(changes, before.items())):
+            return self  # repacking again would move the weights from under a captured graph
+        self._restore()
+        super()._apply(fn, recurse)
+        after = per_expert_buffers(self)
+        # A move to another device makes copies, which nobody else holds.
+        moved = all(after[name].device != tensor.device for name, tensor in before.items())
+        del before, after
+        self._repack(owned=self._owns_weights or moved)
+        return self
 
     def _keeps_dtype(self, buffer: str) -> bool:
         projection, _, suffix = buffer.partition("_")
@@ -214,7 +286,7 @@ class Experts(InferenceModule):
             if name in incoming:
                 static_scale(prefix + name, incoming[name], device)
         # Plain weights and biases have no invalid values, so only their shapes take part.
-        layer = description_of(
+        layer = _describe(
             self,
             {
                 name: incoming.get(name, held).to(device)
@@ -234,29 +306,47 @@ class Experts(InferenceModule):
                 f"the state dict's experts have version {metadata['version']}; "
                 f"this moekit reads up to {self._version}"
             )
-        self._check_state(state_dict, prefix)
-        super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
+        with standard_layout(self):
+            self._check_state(state_dict, prefix)
+            super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update({prefix + name: one for name, one in _standard_tensors(self).items()})
 
     def extra_repr(self) -> str:
-        layer = description_of(self)
+        layer = held_description(self)
         return (
             f"{layer.local_experts} x {self.hidden_size} x {self.intermediate_size}, "
             f"{format_name(layer.up)}, {self.activation.kind}"
         )
 
 
-def description_of(
-    experts: Experts, replacements: dict[str, torch.Tensor] | None = None
-) -> Description:
-    """The layer as its buffers hold it now, or would with some of them replaced."""
-    buffers: dict[str, Any] = experts._buffers | (replacements or {})
+def description_of(experts: Experts) -> Description:
+    """The layer in the standard layout: views of its weights, or copies of repacked ones."""
+    return _describe(experts, _standard_tensors(experts))
+
+
+def held_description(experts: Experts) -> Description:
+    """The layer as its backend gets it. It copies nothing, and so may hold placeholders."""
+    layer, repacked = _describe(experts, {}), experts._repacked
+    if repacked is None:
+        return layer
+    _require_placeholders(experts, repacked)
+    options = dataclasses.replace(layer.options, backend=repacked.backend)
+    return dataclasses.replace(layer, repacked=repacked.tensors, options=options)
+
+
+def _describe(experts: Experts, replacements: dict[str, torch.Tensor]) -> Description:
+    buffers: dict[str, Any] = experts._buffers | replacements
     weights: dict[str, Any] = {}
     for name in PROJECTIONS:
         weights[name] = buffers[f"{name}_weight"]
         if weights[name] is not None and (format := experts._formats[name]) is not None:
-            parts = Parts(*(buffers[f"{name}_{suffix}"] for suffix in _SUFFIXES))
             columns = experts.intermediate_size if name == "down" else experts.hidden_size
-            weights[name] = weight_from_parts(format, parts, columns)
+            weights[name] = weight_named(name, buffers, format, columns)
     others = (*(f"{name}_bias" for name in PROJECTIONS), *_STATIC_SCALES, "expert_map")
     return Description(
         **weights,
@@ -264,13 +354,14 @@ def description_of(
         activation=experts.activation,
         weight_on_input=experts.weight_on_input,
         options=experts.options,
+        owns_weights=experts._owns_weights,
     )
 
 
 def backend_of(experts: Experts) -> Backend:
     """Chosen on first use, and again after anything that it was chosen for changes."""
     if torch.compiler.is_compiling():
-        return TracedBackend(description_of(experts))
+        return TracedBackend(held_description(experts))
     cache = experts.__dict__
     backend: Backend | None = cache.get("_chosen")
     # Offloading hooks and torch.func swap tensors without telling the module.
@@ -279,8 +370,101 @@ def backend_of(experts: Experts) -> Backend:
         backend = cache["_chosen"] = None
         cache["_addresses"] = addresses
     if backend is None:
-        layer = description_of(experts)
+        layer = held_description(experts)
         if layer.device.type == "meta":
             raise MoEError("the experts' weights are on the meta device; expected real ones")
         backend = cache["_chosen"] = build_backend(layer)
     return backend
+
+
+def release_backend(experts: Experts) -> None:
+    """Let go of all that the backend keeps. The next call builds it again."""
+    experts.__dict__.pop("_chosen", None)
+
+
+def route_and_run(experts: Experts, x: Rows, scores: Scores) -> torch.Tensor:
+    """`Experts.forward` from logits, with the routing fused."""
+    backend = backend_of(experts)
+    experts._check_rows(x, scores.logits, "logits", backend.description)
+    if not x.shape[0]:
+        return torch.zeros(x.shape, dtype=x.dtype, device=x.device)
+    return without_backward(lambda: backend.route_and_run(x, scores), x, scores.logits)
+
+
+def run_experts(
+    experts: Experts, x: torch.Tensor, routing: Routing, *, routes: bool
+) -> torch.Tensor:
+    """`experts(x, routing)`, or `experts.routes(x, routing)` with all that is attached to it."""
+    if not routes:
+        return experts(x, routing)
+    only_forward = overrides(experts, Experts, "forward") and not overrides(
+        experts, Experts, "routes"
+    )
+    if not only_forward and not has_hooks(experts):
+        return experts.routes(x, routing)
+    return experts(*routes_as_tokens(experts, x, routing)).unflatten(0, routing.ids.shape)
+
+
+def routes_as_tokens(
+    experts: Experts, x: torch.Tensor, routing: Routing
+) -> tuple[torch.Tensor, Routing]:
+    """Each route as a token of its own, whose sum is that route's unweighted output."""
+    weights = routing.weights if experts.weight_on_input else torch.ones_like(routing.weights)
+    rows = x[:, None].expand(-1, routing.ids.shape[1], -1).flatten(0, 1)
+    return rows, Routing(routing.ids.reshape(-1, 1), weights.reshape(-1, 1))
+
+
+def per_expert_buffers(experts: Experts) -> dict[str, torch.Tensor]:
+    """Weights, their scales and zero points, and biases: all that moves when an expert does."""
+    return {
+        name: tensor
+        for name, tensor in experts._buffers.items()
+        if tensor is not None and _is_per_expert(name)
+    }
+
+
+def _is_per_expert(buffer: str) -> bool:
+    projection, _, part = buffer.partition("_")
+    return projection in PROJECTIONS and part in (*PARTS, "bias")
+
+
+def own_weights(experts: Experts) -> Experts:
+    """Say that nobody else holds these experts' tensors, so that a backend may repack them."""
+    experts._restore()
+    experts._repack(owned=True)
+    return experts
+
+
+@contextlib.contextmanager
+def standard_layout(*modules: torch.nn.Module) -> Iterator[None]:
+    """Meanwhile, the buffers of all experts in `modules` can be read and written, but not run.
+
+    Afterwards repacked weights hold the new values, at the addresses that they had.
+    """
+    found = [one for module in modules for one in module.modules() if isinstance(one, Experts)]
+    restored = [(experts, experts._restore()) for experts in found]
+    try:
+        yield
+    finally:
+        for experts, repacked in restored:
+            # Tensors that were assigned meanwhile are borrowed.
+            if repacked is not None and experts._owns_weights and experts._repacked is None:
+                repacked.rewrite(per_expert_buffers(experts))
+                experts._hold(repacked)
+
+
+def _standard_tensors(experts: Experts) -> dict[str, torch.Tensor]:
+    """Copies of those that are repacked."""
+    if (repacked := experts._repacked) is None:
+        return {}
+    _require_placeholders(experts, repacked)
+    return repacked.standard()
+
+
+def _require_placeholders(experts: Experts, repacked: Repacked) -> None:
+    for name, placeholder in repacked.placeholders.items():
+        if experts._buffers[name] is not placeholder:
+            raise MoEError(
+                f"{name} was swapped without telling the experts, whose backend "
+                f"{repacked.backend!r} has repacked it; use update_weights or load_state_dict"
+            )

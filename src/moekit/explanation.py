@@ -4,7 +4,7 @@ import torch
 
 from moekit.backends.selector import choose
 from moekit.errors import MoEError, require_instance
-from moekit.experts import Experts, description_of
+from moekit.experts import Experts, held_description
 from moekit.formats.weights import format_name
 from moekit.layer import MoE
 
@@ -37,9 +37,10 @@ def explain(layer_or_model: torch.nn.Module) -> str:
 
 
 def _report(experts: Experts, top_k: int) -> list[str]:
-    layer = description_of(experts)
+    layer = held_description(experts)
     choice = choose(layer, layer.device)
     formats = " and ".join(dict.fromkeys(map(format_name, (layer.up, layer.down))))
+    formats += "" if layer.repacked is None else ", in the backend's own layout"
     size = sum(tensor.nbytes for tensor in experts.buffers())
     return [
         f"{layer.local_experts} {'gated' if layer.gate is not None else 'non-gated'} "

@@ -1,28 +1,35 @@
 """The whole MoE layer: router projection, routing, experts and the shared expert."""
 
 import itertools
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, cast
 
 import torch
 
+from moekit.attachments import is_plain
 from moekit.errors import FLOAT_DTYPES, MoEError, require_instance, require_integer, require_tensor
-from moekit.experts import Experts, backend_of
-from moekit.inference import without_backward
+from moekit.experts import Experts, backend_of, release_backend, route_and_run, run_experts
 from moekit.linear import Linear
 from moekit.parallel.offload import offload
 from moekit.parallel.placement import Placement
 from moekit.parallel.ranks import spread_over_ranks
 from moekit.parallel.settings import Parallel
 from moekit.parallel.share import Share
-from moekit.parallel.spread import Spread, finish
+from moekit.parallel.spread import MicroBatch, SharedExpertCall, Spread
+from moekit.route_outputs import RouteTransform, transform_and_sum
 from moekit.router import Router, scores_of
-from moekit.routing import Routing, find_holes
+from moekit.routing import Routing, Scores, find_holes
 from moekit.updates import copy_state
+from moekit.warmup import usual_dtype, usual_routings, warm_up
 
 Transform = Callable[[torch.Tensor], torch.Tensor]
-RouteTransform = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
-Call = tuple[torch.Tensor, torch.Tensor | None, Routing | None, torch.Tensor | None]
 NamedTensors = Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
+
+
+class _RoutedBatch(NamedTuple):
+    rows: torch.Tensor  # [tokens, hidden]
+    inputs: torch.Tensor  # the routed experts', which are the rows unless there is a latent space
+    routing: Routing | Scores  # scores, where the experts' kernels are to route
 
 
 class MoE(torch.nn.Module):
@@ -114,7 +121,7 @@ class MoE(torch.nn.Module):
             return spread_over_ranks(experts, parallel, share)
         if parallel is not None:
             raise MoEError("parallel and gpu_experts were both given; expected at most one")
-        # Experts too large for the card arrive on the CPU, so any tensor may name the GPU.
+        # Experts too large for the GPU arrive on the CPU, so any tensor may name the GPU.
         devices = (one.device for one in itertools.chain(self.buffers(), self.parameters()))
         gpu = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
         return offload(experts, gpu_experts, gpu)
@@ -136,25 +143,11 @@ class MoE(torch.nn.Module):
             token_ids: `[...]`, for a router with a hash table.
             return_routing: return `(output, routing)`.
         """
-        if self.spread is not None:
-            [result] = self._in_turns([(x, logits, routing, token_ids)])
-            return result if return_routing else result[0]
-        rows = self._rows(x, logits, routing)
-        inputs = rows if self.to_latent is None else self.to_latent(rows)
-        if routing is None and not return_routing and self.route_transform is None:
-            scores = scores_of(self.router, self._logits(rows, logits), token_ids)
-            output = self.experts._route_and_run(inputs, scores)
-        else:
-            if routing is None:
-                routing = self.router(self._logits(rows, logits), token_ids)
-            output = self._routed(inputs, routing)
-        if self.from_latent is not None:
-            output = self.from_latent(output)
-        if self.shared is not None:
-            output = output + self._shared(rows)
+        batch = self._route(x, logits, routing, token_ids, may_fuse=not return_routing)
+        [output] = self._run([batch])
         if x.dim() != 2:
-            output = output.view(*x.shape[:-1], output.shape[-1])
-        return (output, routing) if return_routing and routing is not None else output
+            output = _unflatten(output, x)
+        return (output, cast(Routing, batch.routing)) if return_routing else output
 
     def interleave(
         self,
@@ -178,107 +171,109 @@ class MoE(torch.nn.Module):
         calls = list(
             zip(batches, logits or nothing, routing or nothing, token_ids or nothing, strict=True)
         )
-        if self.spread is not None:
-            return [output for output, _ in self._in_turns(calls)]
-        return [self(x, logits=one, routing=two, token_ids=ids) for x, one, two, ids in calls]
+        outputs = self._run([self._route(*call, may_fuse=True) for call in calls])
+        return [_unflatten(output, x) for output, x in zip(outputs, batches, strict=True)]
 
-    def _in_turns(self, calls: Sequence[Call]) -> list[tuple[torch.Tensor, Routing]]:
-        assert self.spread is not None
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._in_turns)(calls)
-        # Every call is checked and routed before anything is sent.
-        steps = [self._steps(*self._prepare(*call), lane) for lane, call in enumerate(calls)]
-        results = finish(steps)
-        if calls and calls[0][0].is_cpu:  # where reading the flags costs nothing
-            self.spread.check(self.experts)
-        return results
-
-    def _prepare(
+    def _route(
         self,
         x: torch.Tensor,
         logits: torch.Tensor | None,
         routing: Routing | None,
         token_ids: torch.Tensor | None,
-    ) -> tuple[torch.Tensor, torch.Tensor, Routing]:
-        assert self.spread is not None
-        rows = self._rows(x, logits, routing)
-        inputs = rows if self.to_latent is None else self.to_latent(rows)
-        if routing is None:
-            routing = self.router(self._logits(rows, logits), token_ids)
-        self.spread.require_call(self.experts, inputs, routing)
-        return x, inputs, routing
-
-    def _steps(
-        self, x: torch.Tensor, inputs: torch.Tensor, routing: Routing, lane: int
-    ) -> Generator[None, None, tuple[torch.Tensor, Routing]]:
-        """`forward` for spread experts. It yields wherever another batch can go ahead."""
-        spread, experts, routes = self.spread, self.experts, self.route_transform is not None
-        assert spread is not None
-        detached = Routing(routing.ids, routing.weights.detach())
-        steps = spread.steps(experts, inputs.detach(), detached, routes=routes, lane=lane)
-        next(steps)
-        shared = None if self.shared is None else self._shared(_flatten(x))
-        yield
-        partial = yield from steps
-        if shared is not None and self.shared_is_sharded:
-            if routes or self.from_latent is not None:
-                shared = spread.total(experts, shared.detach())
-            else:  # one all-reduce serves both
-                partial, shared = partial + shared.detach(), None
-        total = spread.total(experts, partial)
-        output = without_backward(lambda: total, inputs, routing.weights)
-        if routes:
-            holes = find_holes(routing.ids, spread.num_experts)
-            output = self._transform_and_sum(output, routing, holes)
-        if self.from_latent is not None:
-            output = self.from_latent(output)
-        if shared is not None:
-            output = output + shared
-        return output.view(*x.shape[:-1], output.shape[-1]), routing
-
-    def _rows(
-        self, x: torch.Tensor, logits: torch.Tensor | None, routing: Routing | None
-    ) -> torch.Tensor:
+        *,
+        may_fuse: bool,
+    ) -> _RoutedBatch:
+        """Check a call, and route it or else leave that to the experts' kernels."""
         require_tensor("x", x, FLOAT_DTYPES)
-        if x.dim() == 0 or (self.to_latent is None and x.shape[-1] != self.experts.hidden_size):
-            raise MoEError(
-                f"x has shape {list(x.shape)}; expected [..., {self.experts.hidden_size}]"
-            )
+        router, experts, to_latent = self.router, self.experts, self.to_latent
+        # A wrapper may not say its size. The experts inside it then check theirs.
+        hidden = getattr(experts, "hidden_size", None) if to_latent is None else None
+        if x.dim() == 0 or (hidden is not None and x.shape[-1] != hidden):
+            raise MoEError(f"x has shape {list(x.shape)}; expected [..., {hidden or 'hidden'}]")
         if logits is not None and routing is not None:
             raise MoEError("logits and routing were both given; expected at most one")
-        return _flatten(x)
+        rows = _flatten(x)
+        inputs = rows if to_latent is None else to_latent(rows)
+        if routing is not None:
+            return _RoutedBatch(rows, inputs, routing)
+        logits = self._logits(x, rows, logits)
+        if isinstance(token_ids, torch.Tensor) and token_ids.dim() > 1:
+            _require_same_tokens("token_ids", token_ids.shape, x)
+        if (
+            may_fuse
+            and self.spread is None
+            and self.route_transform is None
+            and is_plain(router, Router)
+            and is_plain(experts, Experts)
+        ):
+            return _RoutedBatch(rows, inputs, scores_of(router, logits, token_ids))
+        return _RoutedBatch(rows, inputs, router(logits, token_ids))
 
-    def _logits(self, rows: torch.Tensor, logits: torch.Tensor | None) -> torch.Tensor:
-        if logits is not None:
-            require_tensor("logits", logits, FLOAT_DTYPES)
-            return _flatten(logits)
-        if self.to_logits is None:
-            raise MoEError("this layer has no to_logits, so a call needs logits or routing")
-        return self.to_logits(rows)
-
-    def _routed(self, rows: torch.Tensor, routing: Routing) -> torch.Tensor:
-        if self.route_transform is None:
-            output: torch.Tensor = self.experts(rows, routing)
-            return output
-        routes = self.experts.routes(rows, routing)
-        holes = backend_of(self.experts).description.local_ids(routing.ids) < 0
-        return self._transform_and_sum(routes, routing, holes)
-
-    def _transform_and_sum(
-        self, routes: torch.Tensor, routing: Routing, holes: torch.Tensor
+    def _logits(
+        self, x: torch.Tensor, rows: torch.Tensor, logits: torch.Tensor | None
     ) -> torch.Tensor:
-        assert self.route_transform is not None
-        ids = routing.ids.masked_fill(holes, 0).flatten()
-        transformed = self.route_transform(routes.flatten(0, 1), ids)
-        require_tensor("route_transform's result", transformed, FLOAT_DTYPES, (len(ids), "hidden"))
-        weighted = transformed.unflatten(0, holes.shape).float()
-        if not self.experts.weight_on_input:
-            weighted = weighted * routing.weights[..., None]
-        return weighted.masked_fill(holes[..., None], 0).sum(1).to(routes.dtype)
+        if logits is None:
+            if (to_logits := self.to_logits) is None:
+                raise MoEError("this layer has no to_logits, so a call needs logits or routing")
+            return to_logits(rows)
+        require_tensor("logits", logits, FLOAT_DTYPES)
+        if logits.dim() > 2:
+            _require_same_tokens("logits", logits.shape[:-1], x)
+        return _flatten(logits)
 
-    def _shared(self, rows: torch.Tensor) -> torch.Tensor:
-        assert self.shared is not None
-        output = self.shared(rows)
+    def _run(self, batches: list[_RoutedBatch]) -> list[torch.Tensor]:
+        """The `[tokens, hidden]` output of each batch, wherever the experts are."""
+        if self.spread is None:
+            return [
+                self._combine(batch, self._run_here(batch), self._shared(batch.rows))
+                for batch in batches
+            ]
+        run = self._run_spread
+        if torch.compiler.is_compiling():
+            run = torch.compiler.disable(run)
+        return [
+            self._combine(one, *parts) for one, parts in zip(batches, run(batches), strict=True)
+        ]
+
+    def _run_here(self, batch: _RoutedBatch) -> torch.Tensor:
+        if isinstance(batch.routing, Scores):
+            return route_and_run(self.experts, batch.inputs, batch.routing)
+        routes = self.route_transform is not None
+        return run_experts(self.experts, batch.inputs, batch.routing, routes=routes)
+
+    def _run_spread(
+        self, batches: list[_RoutedBatch]
+    ) -> list[tuple[torch.Tensor, torch.Tensor | None]]:
+        assert self.spread is not None
+        routes = self.route_transform is not None
+        directly = not routes and self.from_latent is None
+        shared = SharedExpertCall(self._shared, self.shared_is_sharded, directly)
+        micro_batches = [
+            MicroBatch(rows, inputs, cast(Routing, routing)) for rows, inputs, routing in batches
+        ]
+        return self.spread.run(self.experts, micro_batches, routes=routes, shared=shared)
+
+    def _combine(
+        self, batch: _RoutedBatch, routed: torch.Tensor, shared: torch.Tensor | None
+    ) -> torch.Tensor:
+        if (transform := self.route_transform) is not None:
+            routing, experts = cast(Routing, batch.routing), self.experts
+            if self.spread is None:
+                holes = backend_of(experts).description.local_ids(routing.ids) < 0
+            else:
+                holes = find_holes(routing.ids, self.spread.num_experts)
+            weights = None if experts.weight_on_input else routing.weights
+            routed = transform_and_sum(transform, routed, routing.ids, weights, holes).to(
+                routed.dtype
+            )
+        if (from_latent := self.from_latent) is not None:
+            routed = from_latent(routed)
+        return routed if shared is None else routed + shared
+
+    def _shared(self, rows: torch.Tensor) -> torch.Tensor | None:
+        if (shared := self.shared) is None:
+            return None
+        output = shared(rows)
         require_tensor("shared's result", output, FLOAT_DTYPES, rows.shape)
         if self.shared_gate is not None:
             output = output * self.shared_gate(rows).sigmoid()
@@ -292,26 +287,30 @@ class MoE(torch.nn.Module):
         With `parallel` it also sets up the transport, so every rank must call it.
         """
         require_integer("max_tokens", max_tokens)
-        backend = backend_of(self.experts)
-        spread, routes = self.spread, self.route_transform is not None
-        device = backend.description.device if spread is None else spread.device(self.experts)
-        tensors = (backend.description.up, backend.description.down, *self.parameters())
-        plain = [tensor.dtype for tensor in tensors if isinstance(tensor, torch.Tensor)]
-        dtype = dtype or next((one for one in plain if one != torch.float32), None)
-        dtype = dtype or (plain[0] if plain else torch.bfloat16)
-        for tokens in backend.warmup_sizes(max_tokens, self.router.top_k):
-            rows = torch.zeros(tokens, self.experts.hidden_size, dtype=dtype, device=device)
-            token_ids = torch.zeros(tokens, dtype=torch.int64, device=device)
+        router, experts, spread = self.router, self.experts, self.spread
+        backend, top_k, routes = backend_of(experts), router.top_k, self.route_transform is not None
+        held = backend.description
+        dtype = dtype or usual_dtype(held.up, held.down, *self.parameters())
+
+        def run(rows: torch.Tensor, holes: Routing) -> None:
+            token_ids = rows.new_zeros(len(rows), dtype=torch.int64)
             for logits_dtype in {dtype, torch.float32}:
-                logits = rows.new_zeros(tokens, self.router.num_experts, dtype=logits_dtype)
-                routing = self.router(logits, token_ids)
+                logits = rows.new_zeros(len(rows), router.num_experts, dtype=logits_dtype)
+                ids = router.forward(logits, token_ids).ids
                 if spread is None:
-                    self.experts._route_and_run(rows, scores_of(self.router, logits, token_ids))
-                    # A recorded routing can come from torch.topk, as well as from the router.
-                    for ids in (routing.ids, routing.ids.long()):
-                        self._routed(rows, Routing(ids, routing.weights.to(logits_dtype)))
-        if spread is not None:
-            spread.warmup(self.experts, max_tokens, self.router.top_k, dtype, routes=routes)
+                    route_and_run(experts, rows, scores_of(router, logits, token_ids))
+            if spread is not None:  # holes, which count as no expert's load
+                spread.run(experts, [MicroBatch(rows, rows, holes)], routes=routes)
+                return
+            for routing in usual_routings(ids, dtype):
+                (experts.routes if routes else experts.forward)(rows, routing)
+
+        if spread is None:
+            sizes, device = backend.warmup_sizes(max_tokens, top_k), held.device
+        else:
+            spread.warm_up_experts(experts, max_tokens, top_k, dtype, routes=routes)
+            sizes, device = spread.warmup_sizes(experts, max_tokens, top_k), spread.device(experts)
+        warm_up(run, sizes, experts.hidden_size, top_k, dtype, device)
 
     def workspace_bytes(self, max_tokens: int) -> int:
         """An upper bound on the routed experts' temporaries in a call, whatever the routing.
@@ -321,7 +320,7 @@ class MoE(torch.nn.Module):
         require_integer("max_tokens", max_tokens, least=0)
         top_k, routes = self.router.top_k, self.route_transform is not None
         if self.spread is None:
-            total = backend_of(self.experts).workspace_bytes(max_tokens, top_k)
+            total = self.experts.workspace_bytes(max_tokens, top_k)
         else:
             total = self.spread.workspace_bytes(self.experts, max_tokens, top_k, routes=routes)
         if routes:
@@ -336,7 +335,7 @@ class MoE(torch.nn.Module):
 
     def close(self) -> None:
         """Release what the layer holds besides its weights. It works after a peer has died."""
-        self.experts.__dict__.pop("_chosen", None)
+        release_backend(self.experts)
         if self.spread is not None:
             self.spread.close()
 
@@ -387,3 +386,14 @@ def _flatten(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.dim() == 2:
         return tensor
     return tensor.flatten(0, -2) if tensor.dim() > 2 else tensor[None]
+
+
+def _unflatten(output: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    return output.view(*x.shape[:-1], output.shape[-1])
+
+
+def _require_same_tokens(name: str, found: torch.Size, x: torch.Tensor) -> None:
+    """Flat tokens go with any others, but `[3, 2]` of them are not in the order of `[2, 3]`."""
+    ours, theirs = ([size for size in shape if size != 1] for shape in (x.shape[:-1], found))
+    if len(ours) > 1 and len(theirs) > 1 and ours != theirs:
+        raise MoEError(f"{name} is for {list(found)} tokens; x has {list(x.shape[:-1])}")

@@ -3,12 +3,17 @@
 import torch
 
 from moekit.errors import FLOAT_DTYPES, ID_DTYPES, MoEError, require_tensor
-from moekit.experts import Experts
+from moekit.experts import Experts, standard_layout
 from moekit.router import Router
 
 
 def copy_state(module: torch.nn.Module, state: dict[str, torch.Tensor]) -> None:
     """Copy some of `module.state_dict()`'s entries in, once every one has passed its checks."""
+    with standard_layout(module):
+        _copy_state(module, state)
+
+
+def _copy_state(module: torch.nn.Module, state: dict[str, torch.Tensor]) -> None:
     held = module.state_dict()
     for name, tensor in state.items():
         if name not in held:

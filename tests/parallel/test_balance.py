@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 from torch import distributed
 
 from moekit import MoEError, QuantizedWeight, Routing
-from moekit.experts import description_of
+from moekit.experts import description_of, held_description
 from moekit.parallel import plan_placement
 from moekit.parallel.placement import deal, first_placement
+from tests.backends import transposing
 from tests.parallel import interpreted
 from tests.parallel.cases import COLLECTIVE_TRANSPORTS, assert_same_output, over_world, pair, tokens
 from tests.support import WEIGHT_FORMATS
@@ -128,6 +129,24 @@ def moved(format):
 @pytest.mark.parametrize("format", [None, *WEIGHT_FORMATS], ids=str)
 def test_scales_and_biases_move_with_their_experts_even_as_replicas_on_one_rank(worlds, format):
     worlds[2].run(moved, format)
+
+
+def moved_in_a_backends_layout():
+    with transposing.registered():
+        whole, spread = pair(over_world(), experts=4, top_k=2, options={"backend": "transposing"})
+        assert held_description(whole.experts).repacked is None
+        address = held_description(spread.experts).repacked["first"].data_ptr()
+        spread.rebalance([(3, 0), (1, 2)])
+        assert_same_output(whole, spread, tokens(7))
+        update = {"experts.up_weight": torch.randn_like(whole.experts.up) / 8}
+        for layer in (whole, spread):
+            layer.update_weights(update)
+        assert_same_output(whole, spread, tokens(7))
+        assert held_description(spread.experts).repacked["first"].data_ptr() == address
+
+
+def test_experts_in_a_backends_own_layout_move_and_update_in_place(worlds):
+    worlds[2].run(moved_in_a_backends_layout)
 
 
 def refused():

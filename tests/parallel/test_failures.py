@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import distributed
 
-from moekit import MoEError, Parallel, Routing
+from moekit import MoEError, Parallel, PeerLostError, Routing
 from moekit.parallel import Channel, open_transport
 from tests.parallel import deepep_double, interpreted
 from tests.parallel.cases import (
@@ -94,9 +94,9 @@ def prepared(layout):
 def assert_gives_up_in_time(spread, x, message=f"lost a peer.* timeout of {TIMEOUT} s"):
     start = time.monotonic()
     for _ in range(3):  # the later calls must not wait again
-        with pytest.raises(MoEError, match=message):
+        with pytest.raises(PeerLostError, match=message):
             spread(x)
-    with pytest.raises(MoEError, match=message):
+    with pytest.raises(PeerLostError, match=message):
         spread.check()
     spread.close()
     distributed.destroy_process_group()  # which waits for any collective that is still running

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import distributed
 
-from moekit import MoEError, Routing
+from moekit import MoEError, PeerLostError, Routing
 from moekit.parallel import to_slabs
 from tests.parallel.cases import assert_close, over_world, pair, tokens
 from tests.parallel.world import World
@@ -207,7 +207,7 @@ def stuck_stream():
     spread(rows(8))
     spread.check()
     torch.cuda._sleep(3 * 10**9)  # cycles: 1.5 s or more, like a collective that awaits a peer
-    with pytest.raises(MoEError, match=r"lost a peer.* timeout of 0\.5 s"):
+    with pytest.raises(PeerLostError, match=r"lost a peer.* timeout of 0\.5 s"):
         spread.check()
     spread.close()
 

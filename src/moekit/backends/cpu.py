@@ -10,8 +10,8 @@ from moekit.backends.chunks import in_chunks, tokens_per_chunk
 from moekit.backends.cpu_products import PIECE, Batch, Projection
 from moekit.backends.interface import Backend, Description, Rows
 from moekit.backends.rounding import hidden_values, input_values
+from moekit.formats.gate_up import join_gate_up, split_gate_up
 from moekit.formats.tensors import has_tensor_scale
-from moekit.formats.weights import Weight
 from moekit.inference import without_autocast
 from moekit.routing import Routing
 
@@ -26,7 +26,7 @@ class CpuBackend(Backend):
     def __init__(self, description: Description) -> None:
         super().__init__(description)
         gate, up = description.gate, description.up
-        joined, self._interleaved = _join(gate, up) or (None, False)
+        joined, self._interleaved = join_gate_up(gate, up) or (None, False)
         inward = (gate, up) if joined is None else (joined,)
         self._inward = [Projection(weight) for weight in inward if weight is not None]
         self._down = Projection(description.down)
@@ -130,7 +130,7 @@ class CpuBackend(Backend):
         *gates, up = [project(batch, rows) for project in self._inward]
         gate = gates[0] if gates else None
         if gate is None and layer.gate is not None:
-            gate, up = (up[:, 0::2], up[:, 1::2]) if self._interleaved else up.chunk(2, 1)
+            gate, up = split_gate_up(up, interleaved=self._interleaved)
         for products, bias in ((gate, layer.gate_bias), (up, layer.up_bias)):
             if products is not None and factor is not None:
                 products *= factor
@@ -147,18 +147,3 @@ class CpuBackend(Backend):
 
 def _per_route(bias: torch.Tensor, batch: Batch) -> torch.Tensor:
     return bias[[expert for expert, count in batch.items() for _ in range(count)]]
-
-
-def _join(gate: Weight | None, up: Weight) -> tuple[torch.Tensor, bool] | None:
-    """The tensor that both are views of, if they are its halves or (True) its alternate rows."""
-    if not isinstance(gate, torch.Tensor) or not isinstance(up, torch.Tensor):
-        return None
-    if gate.untyped_storage() is not up.untyped_storage() or gate.stride() != up.stride():
-        return None
-    experts, rows, columns = gate.shape
-    shape, offset = (experts, 2 * rows, columns), up.storage_offset() - gate.storage_offset()
-    if offset == rows * gate.stride(1):
-        return gate.as_strided(shape, gate.stride()), False
-    if 2 * offset == gate.stride(1):
-        return gate.as_strided(shape, (gate.stride(0), offset, gate.stride(2))), True
-    return None

@@ -17,6 +17,7 @@ from moekit.backends.interface import Backend, Description, Rows
 from moekit.backends.triton.availability import on_device
 from moekit.errors import MoEError
 from moekit.formats.format import Format
+from moekit.formats.gate_up import join_gate_up
 from moekit.formats.tensors import QuantizedRows, QuantizedWeight, quantize_rows
 from moekit.routing import Routing
 
@@ -164,20 +165,10 @@ def _in_groups(x: Rows) -> tuple[torch.Tensor, torch.Tensor]:
 def _first_weights(layer: Description) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """The data and scales of gate and up: as one matrix, if they are the halves of one."""
     weights = [one for one in (layer.gate, layer.up) if isinstance(one, QuantizedWeight)]
-    if len(weights) == 2 and _are_halves(weights[0].data, weights[1].data):
-        experts, rows, columns = weights[0].shape
-        whole = weights[0].data.as_strided((experts, 2 * rows, columns), weights[0].data.stride())
-        return [(whole, torch.cat([one.scale for one in weights], 1))]
+    joined = join_gate_up(weights[0].data, weights[1].data) if len(weights) == 2 else None
+    if joined is not None and not joined[1] and joined[0].is_contiguous():
+        return [(joined[0], torch.cat([one.scale for one in weights], 1))]
     return [(one.data, one.scale) for one in weights]
-
-
-def _are_halves(gate: torch.Tensor, up: torch.Tensor) -> bool:
-    _, rows, columns = gate.shape
-    return (
-        gate.stride() == up.stride() == (2 * rows * columns, columns, 1)
-        and gate.untyped_storage() is up.untyped_storage()
-        and gate.storage_offset() + rows * columns == up.storage_offset()
-    )
 
 
 def _why_unsuited(layer: Description) -> str | None:

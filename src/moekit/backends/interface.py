@@ -1,19 +1,26 @@
 """What a backend is given and what it provides. Provisional: it may change between releases."""
 
 import abc
-from dataclasses import dataclass
-from typing import ClassVar
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
 import torch
 
 from moekit.activation import Activation
-from moekit.formats.format import Format
-from moekit.formats.tensors import QuantizedRows
+from moekit.backends.repacking import WeightLayout
+from moekit.formats.codec import Parts
+from moekit.formats.format import Format, as_format
+from moekit.formats.tensors import QuantizedRows, QuantizedWeight, parts_of, weight_from_parts
 from moekit.formats.weights import Weight
 from moekit.options import Options
 from moekit.routing import Routing, Scores, route
 
 Rows = torch.Tensor | QuantizedRows
+
+PROJECTIONS = ("gate", "up", "down")
+# A projection's tensors are named "<projection>_<part>", in the order of `Parts`.
+PARTS = ("weight", "scale", "global_scale", "zero_point")
 
 # A batch whose temporaries would pass this runs in chunks.
 WORKSPACE_CEILING = 2 << 30
@@ -25,6 +32,11 @@ class Description:
 
     The tensors are the layer's own and can be rewritten in place between calls, so a backend
     reads them where they lie and keeps nothing derived from their values.
+
+    Attributes:
+        owns_weights: nobody else reads the weights, so the backend may repack them.
+        repacked: what the backend's `weight_layout` made. The tensors that these replace are then
+            placeholders, with a shape, a dtype and a device but no values.
     """
 
     up: Weight
@@ -39,6 +51,8 @@ class Description:
     expert_map: torch.Tensor | None
     weight_on_input: bool
     options: Options
+    owns_weights: bool = False
+    repacked: dict[str, torch.Tensor] | None = None
 
     @property
     def local_experts(self) -> int:
@@ -62,9 +76,28 @@ class Description:
 
     @property
     def named_input_format(self) -> Format | None:
-        """The rounding that the caller asked for by name."""
+        """The activation quantization that the caller asked for by name."""
         name = self.options.input_format
-        return None if name in ("auto", "none") else Format(name)
+        return None if name in ("auto", "none") else as_format(name)
+
+    def per_expert_tensors(self) -> dict[str, torch.Tensor | None]:
+        """Weights, scales, zero points and biases, by their names in a state dict."""
+        tensors: dict[str, torch.Tensor | None] = {}
+        for name in PROJECTIONS:
+            weight = getattr(self, name)
+            parts = parts_of(weight) if isinstance(weight, QuantizedWeight) else (weight,)
+            tensors |= {f"{name}_{part}": one for part, one in zip(PARTS, parts, strict=False)}
+            tensors[f"{name}_bias"] = getattr(self, f"{name}_bias")
+        return tensors
+
+    def with_tensors(self, tensors: Mapping[str, torch.Tensor]) -> Self:
+        """This layer, with some of its `per_expert_tensors` replaced."""
+        held, changes = self.per_expert_tensors() | dict(tensors), dict[str, Any]()
+        for name in PROJECTIONS:
+            changes[name], changes[f"{name}_bias"] = held[f"{name}_weight"], held[f"{name}_bias"]
+            if isinstance(weight := getattr(self, name), QuantizedWeight):
+                changes[name] = weight_named(name, held, weight.format, weight.columns)
+        return replace(self, **changes)
 
     def local_ids(self, ids: torch.Tensor) -> torch.Tensor:
         """int64 indexes into the weights, and -1 for every hole."""
@@ -73,6 +106,14 @@ class Description:
         if self.expert_map is not None:
             local = self.expert_map[local].long()
         return local.masked_fill(~live, -1)
+
+
+def weight_named(
+    projection: str, tensors: Mapping[str, Any], format: Format, columns: int
+) -> QuantizedWeight:
+    """A projection's weight, from tensors that have their names in a state dict."""
+    parts = Parts(*(tensors[f"{projection}_{part}"] for part in PARTS))
+    return weight_from_parts(format, parts, columns)
 
 
 class Backend(abc.ABC):
@@ -90,6 +131,11 @@ class Backend(abc.ABC):
 
         The tensors may be on the meta device.
         """
+
+    @classmethod
+    def weight_layout(cls, description: Description) -> WeightLayout | None:
+        """The layout that it wants in place of the standard one. Asked only if `owns_weights`."""
+        return None
 
     @abc.abstractmethod
     def routes(self, x: Rows, routing: Routing) -> torch.Tensor:
@@ -112,5 +158,5 @@ class Backend(abc.ABC):
         return [1]
 
     def describe(self, top_k: int) -> list[str]:
-        """Lines for `explain`: the kernels used, and how activations are rounded."""
-        return [f"activations: {self.description.named_input_format or 'not rounded'}"]
+        """Lines for `explain`: the kernels used, and how activations are quantized."""
+        return [f"activations: {self.description.named_input_format or 'not quantized'}"]

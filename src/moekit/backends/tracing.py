@@ -23,7 +23,9 @@ from moekit.options import Options
 from moekit.routing import Routing, Rule, Scores
 
 _DATACLASSES = (Activation, Description, Options, QuantizedRows, QuantizedWeight, Routing, Rule)
-_RECORDS: dict[str, Any] = {record.__name__: record for record in (*_DATACLASSES, Format, Scores)}
+_RECORDS: dict[str, Any] = {
+    record.__name__: record for record in (*_DATACLASSES, Format, Scores, dict)
+}
 # For a layer's first tensor, and for as long as that lives: {outline: (addresses, backend)}.
 _BACKENDS = WeakIdKeyDictionary()
 
@@ -108,7 +110,9 @@ def _outline(value: Any, tensors: list[torch.Tensor]) -> str:
 
         # With dynamic=True, even a module's numbers are traced as symbols.
         return repr(guard_scalar(value))
-    if isinstance(value, Format):
+    if isinstance(value, dict):
+        arguments = value
+    elif isinstance(value, Format):
         arguments = value._arguments()
     elif isinstance(value, Scores):
         arguments = dict(zip(Scores._fields, value, strict=True))

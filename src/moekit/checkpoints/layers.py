@@ -19,6 +19,7 @@ from moekit.checkpoints.source import Checkpoint, Source
 from moekit.checkpoints.stored import Modules
 from moekit.checkpoints.surroundings import build_surroundings, read_surroundings
 from moekit.errors import FLOAT_DTYPES, MoEError, dtype_name, require_choice, require_instance
+from moekit.experts import own_weights
 from moekit.formats.format import WEIGHT_FORMATS, Format, as_format
 from moekit.layer import MoE
 from moekit.options import Options
@@ -152,6 +153,8 @@ def build_layer(
         request.device if request.gpu_experts is None else torch.device("cpu"),
         borrow=hosted is not None,
     )
+    if hosted is None or (request.quantize is not None and dialect is None):
+        own_weights(experts)
     layer = MoE(
         experts=experts,
         **arguments,

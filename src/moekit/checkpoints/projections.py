@@ -12,9 +12,10 @@ from moekit.checkpoints.matrices import read_weight
 from moekit.checkpoints.stored import DATA_PARTS, Modules, Stored
 from moekit.errors import FLOAT_DTYPES, MoEError
 from moekit.formats.format import GROUP_SIZES, Format
+from moekit.formats.gate_up import gate_up_rows, take_rows
 from moekit.formats.groups import count_groups
-from moekit.formats.tensors import QuantizedWeight, parts_of, static_scale, weight_from_parts
-from moekit.formats.weights import ROWS, Weight, alignment, select_experts, shard
+from moekit.formats.tensors import QuantizedWeight, static_scale
+from moekit.formats.weights import ROWS, Weight, alignment, select_experts
 
 
 class Projection(abc.ABC):
@@ -98,9 +99,8 @@ class Stacked(Projection):
         rows, columns = architecture.shape(name)
         self.rows = slice(None)
         if layout.gated and name != "down":
-            second = int(name == "up")
-            halves = slice(second * rows, (second + 1) * rows)
-            self.rows, rows = slice(second, None, 2) if layout.interleaved else halves, 2 * rows
+            self.rows = gate_up_rows(rows, interleaved=layout.interleaved)[name == "up"]
+            rows *= 2
         if "scales" in stored.names:
             stored.take(stored.spelling("blocks", *DATA_PARTS))
         scheme = find_scheme(dialect, stored)
@@ -137,22 +137,13 @@ def _untransposed(part: str, tensor: torch.Tensor) -> torch.Tensor:
 
 def _some_rows(stored: Stored, weight: Weight, rows: slice) -> Weight:
     """A view of gate's or up's rows of the weight that holds both."""
-    if isinstance(weight, torch.Tensor):
-        return weight[:, rows]
     if rows == slice(None):
         return weight
-    height = alignment(weight, ROWS)
-    if rows.step is None:
-        if (half := rows.stop - rows.start) % height:
-            weight = _smaller_blocks(stored, weight, math.gcd(half, height))
-        return shard(weight, ROWS, rows.start, rows.stop)
-    if height > 1:
-        weight = _smaller_blocks(stored, weight, 1)
-    parts = parts_of(weight)._replace(data=weight.data[:, rows])
-    if weight.format.group[0] == 1:
-        zero_point = None if parts.zero_point is None else parts.zero_point[:, rows]
-        parts = parts._replace(scale=parts.scale[:, rows], zero_point=zero_point)
-    return weight_from_parts(weight.format, parts, weight.columns)
+    if isinstance(weight, QuantizedWeight):
+        run, height = 1 if rows.step else rows.stop - rows.start, alignment(weight, ROWS)
+        if run % height:
+            weight = _smaller_blocks(stored, weight, math.gcd(run, height))
+    return take_rows(weight, rows)
 
 
 def _smaller_blocks(stored: Stored, weight: QuantizedWeight, side: int) -> QuantizedWeight:

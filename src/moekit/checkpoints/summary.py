@@ -27,12 +27,12 @@ def summarize(model: Model, request: Request, device: torch.device) -> dict[str,
         expert_bytes += size
         other_bytes += sum(tensor.nbytes for tensor in layer.state_dict().values()) - size
         formats = dict.fromkeys(map(format_name, (experts.up, experts.down)))
-        if (key := (*formats, experts.options.input_format)) not in kinds:
+        if (key := (*formats, str(experts.options.input_format))) not in kinds:
             choice = choose(experts, device)
             kinds[key] = {
                 "layers": [],
                 "format": " and ".join(formats),
-                "input_format": experts.options.input_format,
+                "input_format": str(experts.options.input_format),
                 "backend": choice.backend.name,
                 "declined": choice.declined,
             }

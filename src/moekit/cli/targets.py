@@ -77,4 +77,4 @@ def _published(source: str) -> Workload:
         groups=rule.get("groups"),
         bias=experts.down_bias is not None,
     )
-    return Workload(shape, format_of(experts.up), request.dtype, experts.options.input_format)
+    return Workload(shape, format_of(experts.up), request.dtype, str(experts.options.input_format))

@@ -7,7 +7,8 @@ import torch
 
 from moekit.errors import MoEError
 from moekit.formats.format import Format
-from moekit.formats.weights import ROWS, Weight, shard
+from moekit.formats.gate_up import split_gate_up
+from moekit.formats.weights import Weight
 
 Built = TypeVar("Built")
 
@@ -51,18 +52,8 @@ def first_projections(
     """`Experts`' gate and up arguments, as views of one weight with the gate's rows first."""
     if not gated:
         return {"gate": None, "up": weight, "gate_bias": None, "up_bias": bias}
-    size = weight.shape[1] // 2
-    gate: Weight
-    up: Weight
-    if not interleaved:
-        gate_rows, up_rows = slice(size), slice(size, None)
-        gate, up = shard(weight, ROWS, 0, size), shard(weight, ROWS, size, 2 * size)
-    elif isinstance(weight, torch.Tensor):
-        gate_rows, up_rows = slice(0, None, 2), slice(1, None, 2)
-        gate, up = weight[:, gate_rows], weight[:, up_rows]
-    else:
-        raise MoEError(f"gate and up are interleaved {weight.format}; expected them as halves")
-    biases = (None, None) if bias is None else (bias[:, gate_rows], bias[:, up_rows])
+    gate, up = split_gate_up(weight, interleaved=interleaved)
+    biases = (None, None) if bias is None else split_gate_up(bias, interleaved=interleaved)
     return {"gate": gate, "up": up, "gate_bias": biases[0], "up_bias": biases[1]}
 
 

@@ -7,12 +7,12 @@ from typing import Any, Self
 import torch
 
 from moekit.errors import MoEError, require_integer
-from moekit.experts import Experts, backend_of
+from moekit.experts import Experts, backend_of, per_expert_buffers, run_experts, standard_layout
 from moekit.parallel.moves import keep_slots
 from moekit.parallel.peers import is_capturing
 from moekit.parallel.placement import Placement, as_placement
-from moekit.parallel.share import Share, cut_experts, cut_update, per_expert_buffers
-from moekit.parallel.spread import Spread, Steps, finish
+from moekit.parallel.share import Share, cut_experts, cut_update
+from moekit.parallel.spread import Spread, Steps
 from moekit.routing import Routing
 
 CPU = torch.device("cpu")
@@ -44,15 +44,20 @@ def offload(
     if len(kept) == total:
         return experts.to(device), None
 
-    def part(ids: tuple[int, ...], where: torch.device) -> dict[str, Any]:
-        arguments = cut_experts(experts, _share(experts, ids), where)
-        return arguments | {"expert_map": _expert_map(ids, total).to(where)}
+    def part(
+        ids: tuple[int, ...], where: torch.device, kind: type[Experts], **changes: Any
+    ) -> Experts:
+        expert_map = _expert_map(ids, total).to(where)
+        return cut_experts(
+            experts, _share(experts, ids), where, kind, expert_map=expert_map, **changes
+        )
 
-    on_cpu = part(tuple(expert for expert in range(total) if expert not in kept), CPU)
-    if experts.options.backend not in ("cpu", "reference"):
-        on_cpu["options"] = dataclasses.replace(experts.options, backend="auto")
-    host = HostExperts(**on_cpu)
-    return host, Offload(total, Experts(**part(kept, device)) if kept else None, device)
+    options = experts.options
+    if options.backend not in ("cpu", "reference"):
+        options = dataclasses.replace(options, backend="auto")
+    others = tuple(expert for expert in range(total) if expert not in kept)
+    host = part(others, CPU, HostExperts, options=options)
+    return host, Offload(total, part(kept, device, Experts) if kept else None, device)
 
 
 class Offload(Spread):
@@ -73,9 +78,6 @@ class Offload(Spread):
         if is_capturing(device):
             raise MoEError("gpu_experts runs experts on the CPU, which a graph cannot capture")
 
-        def run(part: Experts, x: torch.Tensor, chosen: Routing) -> torch.Tensor:
-            return part.routes(x, chosen) if routes else part(x, chosen)
-
         # The copies go first, so that the host waits for them and not for the GPU's experts.
         copies = [
             tensor.to(CPU, non_blocking=device.type == "cuda")
@@ -84,11 +86,13 @@ class Offload(Spread):
         copied = torch.cuda.current_stream(device).record_event() if rows.is_cuda else None
         on_gpu = None
         if self.gpu is not None:
-            on_gpu = run(self.gpu, rows, Routing(routing.ids, routing.weights))
+            on_gpu = run_experts(
+                self.gpu, rows, Routing(routing.ids, routing.weights), routes=routes
+            )
         yield
         if copied is not None:
             copied.synchronize()
-        on_cpu = run(experts, copies[0], Routing(*copies[1:]))
+        on_cpu = run_experts(experts, copies[0], Routing(*copies[1:]), routes=routes)
         on_cpu = (on_cpu.pin_memory() if rows.is_cuda else on_cpu).to(device, non_blocking=True)
         return on_cpu if on_gpu is None else on_gpu + on_cpu
 
@@ -112,9 +116,10 @@ class Offload(Spread):
         if self.gpu is None:
             return
         # Each expert that comes to the GPU trades slots with one that leaves.
-        gpu_buffers, cpu_buffers = per_expert_buffers(self.gpu), per_expert_buffers(experts)
         on_cpu = list(old[1])
-        with torch.inference_mode():  # the only mode that can write a layer built in it
+        # Inference mode is the only one that can write a layer built in it.
+        with standard_layout(self.gpu, experts), torch.inference_mode():
+            gpu_buffers, cpu_buffers = per_expert_buffers(self.gpu), per_expert_buffers(experts)
             for slot, (leaving, arriving) in enumerate(zip(old[0], new[0], strict=True)):
                 if leaving != arriving:
                     other = on_cpu.index(arriving)
@@ -135,19 +140,13 @@ class Offload(Spread):
             state[f"spread.gpu.{buffer}"] = cut_update(self.gpu, share, buffer, whole)
         return state
 
-    def warmup(
-        self, experts: Experts, tokens: int, top_k: int, dtype: torch.dtype, *, routes: bool
-    ) -> None:
-        device = self.device(experts)
-        for count in backend_of(self.gpu or experts).warmup_sizes(tokens, top_k):
-            x = torch.zeros(count, experts.hidden_size, dtype=dtype, device=device)
-            ids = torch.full((count, top_k), -1, dtype=torch.int32, device=device)
-            finish([self.steps(experts, x, Routing(ids, ids.float()), routes=routes, lane=0)])
+    def warmup_sizes(self, experts: Experts, max_tokens: int, top_k: int) -> list[int]:
+        return backend_of(self.gpu or experts).warmup_sizes(max_tokens, top_k)
 
     def workspace_bytes(self, experts: Experts, tokens: int, top_k: int, *, routes: bool) -> int:
         """The GPU's side, which is the scarce one."""
         outputs = 3 * 4 * tokens * (top_k if routes else 1) * experts.hidden_size
-        return outputs + (backend_of(self.gpu).workspace_bytes(tokens, top_k) if self.gpu else 0)
+        return outputs + (self.gpu.workspace_bytes(tokens, top_k) if self.gpu else 0)
 
     def describe(self, experts: Experts) -> list[str]:
         on_gpu, on_cpu = map(len, self.placement(experts))

@@ -16,7 +16,7 @@ import socket
 import torch
 from torch.multiprocessing import reductions
 
-from moekit.errors import MoEError
+from moekit.errors import MoEError, PeerLostError
 from moekit.parallel.peers import Peers
 from moekit.parallel.transport import Batch, Channel, Exchange, Transport, padded_places
 
@@ -125,7 +125,7 @@ class OneSided(Transport):
 
     def check(self) -> None:
         if lost := int(self._lost):
-            raise MoEError(
+            raise PeerLostError(
                 f"rank {self.peers.rank} of {self.peers.size} lost a peer: rank {lost - 1} died, "
                 f"gave up or did not answer within the timeout of {self.channel.timeout:g} s"
             )

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import distributed
 
-from moekit.errors import MoEError
+from moekit.errors import MoEError, PeerLostError
 
 # Waits for a collective that has started, and gives its result.
 Pending = Callable[[], torch.Tensor]
@@ -81,7 +81,7 @@ class Peers:
     def settle(self, device: torch.device) -> None:
         """Wait for the current stream. If NCCL is stuck on a peer, abort the group and raise."""
         if self._failure is not None:
-            raise MoEError(self._failure)
+            raise PeerLostError(self._failure)
         if device.type != "cuda" or not self._has_nccl:
             return
         done = torch.cuda.current_stream(device).record_event()
@@ -94,7 +94,7 @@ class Peers:
     def give_up(self, message: str, cause: Exception) -> NoReturn:
         """Raise, now and in every later call: the ranks no longer agree on what comes next."""
         self._failure = message
-        raise MoEError(message) from cause
+        raise PeerLostError(message) from cause
 
     def _start(
         self,
@@ -104,7 +104,7 @@ class Peers:
         options: Any,
     ) -> Pending:
         if self._failure is not None:
-            raise MoEError(self._failure)
+            raise PeerLostError(self._failure)
         if result.is_cpu and not self._has_cpu:
             raise MoEError("the tensors are on the CPU; expected a process group with gloo")
         # The collective's own limit frees gloo's worker thread; the wait's only frees this one.

@@ -1,14 +1,23 @@
 """A layer's experts over an expert group and a tensor group."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 
 from moekit.errors import MoEError
-from moekit.experts import Experts, backend_of, description_of
-from moekit.formats.format import Format
+from moekit.experts import (
+    Experts,
+    backend_of,
+    held_description,
+    per_expert_buffers,
+    routes_as_tokens,
+    run_experts,
+    standard_layout,
+)
+from moekit.formats.format import Format, as_format
 from moekit.formats.tensors import has_tensor_scale
 from moekit.parallel.moves import keep_slots, move_experts
 from moekit.parallel.peers import Peers
@@ -21,12 +30,12 @@ from moekit.parallel.share import (
     cut_alignment,
     cut_experts,
     cut_update,
-    per_expert_buffers,
 )
-from moekit.parallel.spread import Spread, Steps, finish
+from moekit.parallel.spread import Spread, Steps
 from moekit.parallel.transport import Channel, Transport
 from moekit.parallel.wire import wire_format
 from moekit.routing import Routing
+from moekit.warmup import warm_up
 
 
 def spread_over_ranks(
@@ -36,7 +45,7 @@ def spread_over_ranks(
     if share is None:
         sizes = (experts.num_experts, experts.intermediate_size)
         share = parallel._share(*sizes, cut_alignment(experts))
-        experts = Experts(**cut_experts(experts, share, description_of(experts).device))
+        experts = cut_experts(experts, share, held_description(experts).device)
     wanted = (len(share.experts), share.intermediate.stop - share.intermediate.start)
     if (found := (experts.num_experts, experts.intermediate_size)) != wanted:
         raise MoEError(f"experts and intermediate size are {found}; this rank's share is {wanted}")
@@ -76,7 +85,7 @@ class Ranks(Spread):
             yield
             if self.share.idle or not routing.ids.numel():
                 return rows.new_zeros(shape)
-            return experts.routes(rows, routing) if routes else experts(rows, routing)
+            return run_experts(experts, rows, routing, routes=routes)
 
         transport = self._transport(experts, routing.ids.shape[1], rows.dtype, routes, lane)
         assert self._directory is not None
@@ -85,14 +94,11 @@ class Ranks(Spread):
             self._expert_peers.rank,
             batch_invariant=experts.options.batch_invariant,
         )
-        weights = routing.weights
-        if routes:
-            # Each route travels as a token of its own, so any transport brings it back unsummed.
-            rows = rows[:, None].expand(shape).flatten(0, 1)
-            weights = weights if experts.weight_on_input else torch.ones_like(weights)
-            ids, weights = ids.reshape(-1, 1), weights.reshape(-1, 1)
+        routing = Routing(ids, routing.weights)
+        if routes:  # so that any transport brings them back unsummed
+            rows, routing = routes_as_tokens(experts, rows, routing)
         scale = self._static_scale(experts, transport.channel.format)
-        handle = transport.dispatch(rows, Routing(ids, weights), static_scale=scale)
+        handle = transport.dispatch(rows, routing, static_scale=scale)
         yield
         received, local = handle.wait()
         if self.share.idle:
@@ -162,7 +168,7 @@ class Ranks(Spread):
     def _wire_format(self, experts: Experts) -> Format | None:
         name, given = experts.options.input_format, self.parallel.wire_format
         if given == "auto":
-            named = None if name in ("auto", "none") else Format(name)
+            named = None if name in ("auto", "none") else as_format(name)
             if named is None or has_tensor_scale(named):
                 return None
             return named if transport_named(self.parallel._dispatch()).carries(named) else None
@@ -206,7 +212,8 @@ class Ranks(Spread):
             placement = keep_slots(old, planned)
         new = as_placement(placement, old, self.num_experts)
         peers.agree({"the old placement": old, "placement": new}, device)
-        move_experts(list(per_expert_buffers(experts).values()), old, new, peers)
+        with standard_layout(experts):
+            move_experts(list(per_expert_buffers(experts).values()), old, new, peers)
         self._adopt(new)
         self.load.clear()
 
@@ -231,45 +238,51 @@ class Ranks(Spread):
             return {}
         return {f"experts.{buffer}": cut_update(experts, self.share, buffer, whole)}
 
-    def warmup(
-        self, experts: Experts, tokens: int, top_k: int, dtype: torch.dtype, *, routes: bool
+    def warmup_sizes(self, experts: Experts, max_tokens: int, top_k: int) -> list[int]:
+        # Backends differ between ranks, and every rank must make the same exchanges.
+        most = max_tokens
+        if (
+            self._expert_peers is not None
+            and transport_named(self.parallel._dispatch()).fixed_capacity
+        ):
+            most = min(most, self.parallel.max_tokens)
+        return sorted({most, *(1 << power for power in range(most.bit_length()))})
+
+    def warm_up_experts(
+        self, experts: Experts, max_tokens: int, top_k: int, dtype: torch.dtype, *, routes: bool
     ) -> None:
         backend, device = backend_of(experts), self.device(experts)
-
-        def holes(count: int, slots: int, expected_rows: int | None = None) -> Routing:
-            ids = torch.full((count, slots), -1, dtype=torch.int32, device=device)
-            return Routing(ids, ids.float(), expected_rows=expected_rows)
-
-        sizes = backend.warmup_sizes(tokens, top_k)
-        if self._expert_peers is not None:
+        run: Callable[[torch.Tensor, Routing], object]
+        if self._expert_peers is None:
+            run = functools.partial(run_experts, experts, routes=routes)
+            sizes = backend.warmup_sizes(max_tokens, top_k)
+        else:
             transport = self._transport(experts, top_k, dtype, routes, 0)
-            rows, slots = transport.most_rows(transport.channel, tokens * (top_k if routes else 1))
-            counts = backend.warmup_sizes(rows, slots)
-            # Kernels follow both how many rows arrive and how many of their routes are live.
-            for count in [rows] if transport.fixed_capacity else counts:
-                received = transport.wire.rows(transport.wire.blank(count, device))
+            own = max_tokens * (top_k if routes else 1)
+            most, top_k = transport.most_rows(transport.channel, own)
+            counts = backend.warmup_sizes(most, top_k)
+            sizes = [most] if transport.fixed_capacity else counts
+
+            def run(rows: torch.Tensor, holes: Routing) -> None:
+                # Kernels follow both how many rows arrive and how many of their routes are live.
+                received = transport.wire.rows(transport.wire.blank(len(rows), device))
                 for live in counts:
-                    if live <= count:
-                        experts(received, holes(count, slots, live * slots))
-            # Backends differ between ranks, and every rank must make the same exchanges.
-            most = min(tokens, self.parallel.max_tokens) if transport.fixed_capacity else tokens
-            sizes = sorted({most, *(1 << power for power in range(most.bit_length()))})
-        for count in sizes:
-            x = torch.zeros(count, experts.hidden_size, dtype=dtype, device=device)
-            finish([self.steps(experts, x, holes(count, top_k), routes=routes, lane=0)])
-        self.total(experts, torch.zeros(1, experts.hidden_size, dtype=dtype, device=device))
+                    if live <= len(rows):
+                        experts(received, dataclasses.replace(holes, expected_rows=live * top_k))
+
+        warm_up(run, sizes, experts.hidden_size, top_k, dtype, device)
 
     def workspace_bytes(self, experts: Experts, tokens: int, top_k: int, *, routes: bool) -> int:
         own = tokens * (top_k if routes else 1)
         copies = 4 + (0 if self._tensor_peers is None else 2 * self._tensor_peers.size)
         total = 4 * copies * own * experts.hidden_size
         if self._expert_peers is None:
-            return total + backend_of(experts).workspace_bytes(tokens, top_k)
+            return total + experts.workspace_bytes(tokens, top_k)
         name, channel, _ = self._key(experts, top_k, torch.float32, routes, 0)
         rows, slots = transport_named(name).most_rows(channel, own)
         # Packets and outputs, each as sent and as received, and NVFP4's dequantized rows.
         each = 2 * channel.wire.width + 4 * 4 * channel.hidden + 32 * top_k
-        return total + rows * each + backend_of(experts).workspace_bytes(rows, slots)
+        return total + rows * each + experts.workspace_bytes(rows, slots)
 
     def check(self, experts: Experts) -> None:
         if self._tensor_peers is not None:
@@ -296,7 +309,7 @@ class Ranks(Spread):
                 f"{self.num_experts} experts and {parallel.spare_slots} replicas",
                 f"transport: {parallel.dispatch}"
                 f"{f', up to {parallel.max_tokens} tokens a rank' if fixed else ''}, "
-                f"rows on the wire: {self._wire_format(experts) or 'not rounded'}",
+                f"rows on the wire: {self._wire_format(experts) or 'not quantized'}",
             ]
         if (peers := self._tensor_peers) is not None:
             cut = self.share.intermediate

@@ -6,8 +6,16 @@ from typing import Any
 
 import torch
 
+from moekit.attachments import overrides, share_hooks
+from moekit.backends.interface import PROJECTIONS
 from moekit.errors import MoEError
-from moekit.experts import PROJECTIONS, Experts, description_of
+from moekit.experts import (
+    Experts,
+    description_of,
+    held_description,
+    own_weights,
+    per_expert_buffers,
+)
 from moekit.formats.codec import Parts
 from moekit.formats.tensors import QuantizedWeight, codec_of, parts_of, present, weight_from_parts
 from moekit.formats.weights import COLUMNS, ROWS, Weight, alignment, shard
@@ -39,14 +47,26 @@ class Share:
 
 def cut_alignment(experts: Experts) -> int:
     """What a cut must start on to split no scale group, of the weights or of the activations."""
-    layer = description_of(experts)
-    rounding = layer.named_input_format
-    group = 1 if rounding is None else rounding.group[1] or 1
+    layer = held_description(experts)
+    inputs = layer.named_input_format
+    group = 1 if inputs is None else inputs.group[1] or 1
     return math.lcm(alignment(layer.up, ROWS), alignment(layer.down, COLUMNS), group)
 
 
-def cut_experts(experts: Experts, share: Share, device: torch.device) -> dict[str, Any]:
-    """Arguments for `Experts`: copies, so that the whole weights can be freed."""
+def cut_experts(
+    experts: Experts,
+    share: Share,
+    device: torch.device,
+    kind: type[Experts] = Experts,
+    **changes: Any,
+) -> Experts:
+    """Copies, so that the whole weights can be freed. `changes` are arguments of `Experts`."""
+    for method in ("forward", "routes"):
+        if overrides(experts, Experts, method):
+            raise MoEError(
+                f"experts is a {type(experts).__name__} with a {method} of its own, which a share "
+                "of its weights would lose; parallel and gpu_experts need plain Experts"
+            )
     layer = description_of(experts)
 
     def copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -74,16 +94,9 @@ def cut_experts(experts: Experts, share: Share, device: torch.device) -> dict[st
             arguments[f"{name}_bias"] = copy(
                 bias if name == "down" else bias[:, share.intermediate]
             )
-    return arguments
-
-
-def per_expert_buffers(experts: Experts) -> dict[str, torch.Tensor]:
-    """Weights, their scales and zero points, and biases: all that moves when an expert does."""
-    return {
-        name: tensor
-        for name, tensor in experts.named_buffers(remove_duplicate=False)
-        if name.partition("_")[0] in PROJECTIONS and name != "down_input_scale"
-    }
+    part = kind(**arguments | changes)
+    share_hooks(experts, part)
+    return own_weights(part)
 
 
 def cut_update(experts: Experts, share: Share, name: str, tensor: torch.Tensor) -> torch.Tensor:

@@ -1,19 +1,32 @@
 """What a layer hands its routed tokens to, when its experts are not all in one place."""
 
 import abc
-from collections.abc import Generator, Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from moekit.errors import FLOAT_DTYPES, ID_DTYPES, MoEError, require_instance, require_tensor
 from moekit.experts import Experts, backend_of
+from moekit.inference import without_backward
 from moekit.parallel.load import LoadCounter
 from moekit.parallel.placement import Placement
 from moekit.routing import Routing, require_usual_ids
 
 # Work that yields whenever it has started something that other work can overlap.
 Steps = Generator[None, None, torch.Tensor]
+
+
+class MicroBatch(NamedTuple):
+    rows: torch.Tensor  # [tokens, hidden]
+    inputs: torch.Tensor  # the routed experts', which are the rows unless there is a latent space
+    routing: Routing
+
+
+class SharedExpertCall(NamedTuple):
+    run: Callable[[torch.Tensor], torch.Tensor | None]  # None if there is no shared expert
+    is_sharded: bool  # it gives this rank's part of a sum over the tensor-parallel group
+    adds_directly: bool  # nothing transforms the routed output before the two are added
 
 
 class Spread(torch.nn.Module, abc.ABC):
@@ -23,6 +36,50 @@ class Spread(torch.nn.Module, abc.ABC):
         super().__init__()
         self.num_experts = num_experts
         self.load = LoadCounter(num_experts)
+
+    def run(
+        self,
+        experts: Experts,
+        batches: Sequence[MicroBatch],
+        *,
+        routes: bool,
+        shared: SharedExpertCall | None = None,
+    ) -> list[tuple[torch.Tensor, torch.Tensor | None]]:
+        """Each batch's routed output and its shared expert's, unless that is already added.
+
+        The batches take turns, so that one's experts run while another's tokens travel.
+        """
+        for batch in batches:  # before anything is sent
+            self.require_call(experts, batch.inputs, batch.routing)
+        results = finish(
+            [self._run(experts, batch, routes, shared, lane) for lane, batch in enumerate(batches)]
+        )
+        if batches and batches[0].inputs.is_cpu:  # where reading the flags costs nothing
+            self.check(experts)
+        return results
+
+    def _run(
+        self,
+        experts: Experts,
+        batch: MicroBatch,
+        routes: bool,
+        shared: SharedExpertCall | None,
+        lane: int,
+    ) -> Generator[None, None, tuple[torch.Tensor, torch.Tensor | None]]:
+        rows, inputs, routing = batch
+        detached = Routing(routing.ids, routing.weights.detach())
+        steps = self.steps(experts, inputs.detach(), detached, routes=routes, lane=lane)
+        next(steps)
+        beside = None if shared is None else shared.run(rows)  # while the tokens travel
+        yield
+        partial = yield from steps
+        if shared is not None and beside is not None and shared.is_sharded:
+            if shared.adds_directly:  # one all-reduce serves both
+                partial, beside = partial + beside.detach(), None
+            else:
+                beside = self.total(experts, beside.detach())
+        total = self.total(experts, partial)
+        return without_backward(lambda: total, inputs, routing.weights), beside
 
     @abc.abstractmethod
     def steps(
@@ -70,10 +127,13 @@ class Spread(torch.nn.Module, abc.ABC):
         """One whole buffer of `Experts`, as entries of the layer's state dict."""
 
     @abc.abstractmethod
-    def warmup(
-        self, experts: Experts, tokens: int, top_k: int, dtype: torch.dtype, *, routes: bool
+    def warmup_sizes(self, experts: Experts, max_tokens: int, top_k: int) -> list[int]:
+        """The token counts of the calls that warm it up."""
+
+    def warm_up_experts(
+        self, experts: Experts, max_tokens: int, top_k: int, dtype: torch.dtype, *, routes: bool
     ) -> None:
-        """Compile and set up all that calls of up to `tokens` need."""
+        """Compile the experts' kernels that those calls do not reach."""
 
     @abc.abstractmethod
     def workspace_bytes(self, experts: Experts, tokens: int, top_k: int, *, routes: bool) -> int:

@@ -1,5 +1,6 @@
 """A check that a backend computes what the reference does, for every layer that it accepts."""
 
+import dataclasses
 import fnmatch
 
 import torch
@@ -50,9 +51,19 @@ def _outcome(backend: type[Backend], case: Case, device: torch.device) -> str:
     """The case runs on the first of its layers that the backend accepts."""
     reasons = []
     for layer in case.layers():
-        outline = layer.describe(backend.name, torch.device("meta"))
-        if (reason := backend.declines(outline, device)) is None:
-            excuse = case.check(Trial(backend(layer.describe(backend.name, device)), layer.dtype))
-            return "passed" if excuse is None else f"declined: {excuse}"
-        reasons.append(reason)
+        outline, excuses = layer.describe(backend.name, torch.device("meta")), []
+        owned = dataclasses.replace(outline, owns_weights=True)
+        # A backend with a layout of its own has a second path, and may have only that.
+        for owns in (False, True) if _has_layout(backend) else (False,):
+            if (reason := backend.declines(owned if owns else outline, device)) is not None:
+                reasons.append(reason)
+                continue
+            described = dataclasses.replace(layer.describe(backend.name, device), owns_weights=owns)
+            excuses.append(case.check(Trial(backend, described, layer.dtype)))
+        if excuses:
+            return "passed" if None in excuses else f"declined: {excuses[0]}"
     return f"declined: {'; '.join(dict.fromkeys(reasons))}"
+
+
+def _has_layout(backend: type[Backend]) -> bool:
+    return any("weight_layout" in vars(one) for one in backend.__mro__ if one is not Backend)

@@ -5,7 +5,7 @@ import torch
 from moekit.backends.conformance.trial import EXPERTS, TOP_K, Trial
 from moekit.backends.reference import ReferenceBackend
 from moekit.errors import MoEError
-from moekit.formats.tensors import QuantizedWeight, parts_of, quantize_rows
+from moekit.formats.tensors import quantize_rows
 from moekit.routing import Routing, Rule, Scores
 
 # Backends tend to have a path for each: one token, a few, and more than a tile for every expert.
@@ -110,10 +110,7 @@ def repeats(trial: Trial) -> None:
 def rewritten_weights(trial: Trial) -> None:
     x, routing = trial.rows(_FEW), trial.routing(_FEW)
     trial.compare(x, routing)
-    for weight in (trial.layer.gate, trial.layer.up, trial.layer.down):
-        for part in parts_of(weight) if isinstance(weight, QuantizedWeight) else (weight,):
-            if part is not None:
-                part.copy_(torch.cat([part[1:], part[:1]]))
+    trial.roll_experts()
     trial.compare(x, routing)
 
 

@@ -1,5 +1,6 @@
 """Seeded layers and inputs, and the comparison of a backend's output with the reference's."""
 
+import dataclasses
 import functools
 from dataclasses import dataclass
 from typing import Any
@@ -9,10 +10,12 @@ import torch
 from moekit.activation import Activation
 from moekit.backends.interface import Backend, Description, Rows
 from moekit.backends.reference import ReferenceBackend
+from moekit.backends.repacking import repack
 from moekit.errors import MoEError, require_tensor
 from moekit.formats.format import Format
+from moekit.formats.gate_up import split_gate_up
 from moekit.formats.tensors import quantize
-from moekit.formats.weights import ROWS, Weight, alignment, format_of, shard
+from moekit.formats.weights import ROWS, Weight, alignment, format_of
 from moekit.options import Options
 from moekit.routing import Routing
 
@@ -68,10 +71,9 @@ class Layer:
         gate, up = weight(size, self.hidden), weight(size, self.hidden)
         if self.storage in ("halves", "interleaved"):
             both = weight(2 * size, self.hidden)
-            if self.storage == "interleaved" and isinstance(both, torch.Tensor):
-                gate, up = both[:, ::2], both[:, 1::2]
-            elif size % alignment(both, ROWS) == 0:
-                gate, up = shard(both, ROWS, 0, size), shard(both, ROWS, size, 2 * size)
+            interleaved = self.storage == "interleaved" and isinstance(both, torch.Tensor)
+            if size % alignment(both, ROWS) == 0:
+                gate, up = split_gate_up(both, interleaved=interleaved)
         # Small enough to clip, so that a backend that ignores them is caught.
         static = torch.tensor(1 / 448, device=device) if self.static_scales else None
         mapped = self.expert_map and torch.tensor(self.expert_map, dtype=torch.int32, device=device)
@@ -113,11 +115,27 @@ def _varied(shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
 class Trial:
     """A backend on one layer."""
 
-    def __init__(self, backend: Backend, dtype: torch.dtype) -> None:
-        self.backend, self.dtype = backend, dtype
-        self.layer = backend.description
+    def __init__(self, backend: type[Backend], layer: Description, dtype: torch.dtype) -> None:
+        self.layer, self.dtype, self._repacked = layer, dtype, None
+        if layer.owns_weights and (layout := backend.weight_layout(layer)) is not None:
+            self._repacked = repack(backend.name, layout, self.tensors())
+            layer = layer.with_tensors(self._repacked.placeholders)
+            layer = dataclasses.replace(layer, repacked=self._repacked.tensors)
+        self.backend = backend(layer)
         self.device = self.layer.device
         self._generator = torch.Generator().manual_seed(1)
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """The weights and biases that the reference reads."""
+        tensors = self.layer.per_expert_tensors()
+        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+    def roll_experts(self) -> None:
+        """Give each expert the next one's weights, in place."""
+        for tensor in self.tensors().values():
+            tensor.copy_(torch.cat([tensor[1:], tensor[:1]]))
+        if self._repacked is not None:
+            self._repacked.rewrite(self.tensors())
 
     def normal(self, *shape: int) -> torch.Tensor:
         return torch.randn(shape, generator=self._generator).to(self.device)

@@ -31,7 +31,7 @@ def problem_of(
     if layer.named_input_format or (
         layer.options.input_format == "none" and _multiplies_fp8(layer)
     ):
-        names.append(layer.options.input_format)
+        names.append(str(layer.options.input_format))
     return Problem(
         *(layer.local_experts, top_k, layer.hidden_size, layer.intermediate_size),
         gated=layer.gate is not None,

@@ -18,6 +18,7 @@ from moekit.integrations.borrowing import Loan
 from moekit.integrations.transformers.gates import Gate, recognise
 from moekit.integrations.transformers.weights import Tensors, arguments, scales_to_widen, tensors_of
 from moekit.options import Options
+from moekit.route_outputs import transform_and_sum
 from moekit.routing import Routing, find_holes
 
 logger = logging.getLogger("moekit")
@@ -64,7 +65,8 @@ def experts_forward(
         run = experts.routes if normed else experts.forward
     output = without_backward(lambda: run(x, routing), x, top_k_weights, *tensors.values())
     if normed:
-        output = _normed_sum(module, output, routing, len(tensors["down"]))
+        holes, norm = find_holes(top_k_index, len(tensors["down"])), module._apply_post_expert_norm
+        output = transform_and_sum(norm, output, top_k_index, top_k_weights, holes)
     # Decoding waits for the host, where even a cast that does nothing takes microseconds.
     return output if output.dtype == hidden_states.dtype else output.to(hidden_states.dtype)
 
@@ -118,10 +120,3 @@ def _traced(module: Any, tensors: Tensors, gate: Gate, options: Options) -> Back
         options=options,
     )
     return TracedBackend(description)
-
-
-def _normed_sum(module: Any, routes: torch.Tensor, routing: Routing, experts: int) -> torch.Tensor:
-    holes = find_holes(routing.ids, experts)
-    ids = routing.ids.masked_fill(holes, 0).flatten()
-    normed = module._apply_post_expert_norm(routes.flatten(0, 1), ids).view(routes.shape)
-    return (normed.float() * routing.weights[..., None]).masked_fill(holes[..., None], 0).sum(1)

@@ -11,7 +11,7 @@ from vllm.model_executor.utils import refill_derived
 
 from moekit.backends.triton.availability import why_unavailable
 from moekit.errors import MoEError
-from moekit.experts import Experts, backend_of
+from moekit.experts import Experts
 from moekit.integrations.borrowing import Loan
 from moekit.integrations.vllm import weights
 from moekit.options import Options
@@ -94,7 +94,10 @@ class MoekitMethod(FusedMoEMethodBase):  # type: ignore[misc]
         experts = self._loan.get(tensors, None, lambda: self._borrow(layer))
         routing = Routing(topk_ids, topk_weights)
         if not self._is_warm:
-            self._warm_up(experts, x, routing)
+            # This is vLLM's profiling run, whose few batch sizes would leave kernels for requests.
+            most = self.moe.max_num_tokens * self.moe.dp_size
+            experts.warmup(most, topk_ids.shape[1], dtype=x.dtype)
+            self._is_warm = True
         return experts.forward(x, routing)
 
     def _borrow(self, layer: Any) -> Experts:
@@ -108,16 +111,6 @@ class MoekitMethod(FusedMoEMethodBase):  # type: ignore[misc]
             )
         except MoEError as error:
             raise MoEError(f"{layer.layer_name}: {error}") from error
-
-    def _warm_up(self, experts: Experts, x: torch.Tensor, like: Routing) -> None:
-        """In vLLM's profiling run, whose few batch sizes would leave kernels for requests."""
-        top_k = like.ids.shape[1]
-        most = self.moe.max_num_tokens * self.moe.dp_size
-        for tokens in backend_of(experts).warmup_sizes(most, top_k):
-            ids = like.ids.new_full((tokens, top_k), -1)
-            holes = Routing(ids, like.weights.new_zeros(tokens, top_k))
-            experts(x.new_zeros(tokens, x.shape[1]), holes)
-        self._is_warm = True
 
 
 @functools.cache
