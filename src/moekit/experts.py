@@ -377,6 +377,13 @@ def backend_of(experts: Experts) -> Backend:
     return backend
 
 
+def plain_dtype(experts: torch.nn.Module) -> torch.dtype | None:
+    """The dtype that `x` must have. None if any will do, or if a wrapper hides the weights."""
+    plain = (name for name, format in getattr(experts, "_formats", {}).items() if format is None)
+    weights = (experts._buffers[f"{name}_weight"] for name in plain)
+    return next((weight.dtype for weight in weights if weight is not None), None)
+
+
 def release_backend(experts: Experts) -> None:
     """Let go of all that the backend keeps. The next call builds it again."""
     experts.__dict__.pop("_chosen", None)

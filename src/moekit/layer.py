@@ -8,7 +8,14 @@ import torch
 
 from moekit.attachments import is_plain
 from moekit.errors import FLOAT_DTYPES, MoEError, require_instance, require_integer, require_tensor
-from moekit.experts import Experts, backend_of, release_backend, route_and_run, run_experts
+from moekit.experts import (
+    Experts,
+    backend_of,
+    plain_dtype,
+    release_backend,
+    route_and_run,
+    run_experts,
+)
 from moekit.linear import Linear
 from moekit.parallel.offload import offload
 from moekit.parallel.placement import Placement
@@ -194,6 +201,8 @@ class MoE(torch.nn.Module):
             raise MoEError("logits and routing were both given; expected at most one")
         rows = _flatten(x)
         inputs = rows if to_latent is None else to_latent(rows)
+        if not x.is_meta and torch.is_autocast_enabled(x.device.type):
+            inputs = inputs.to(plain_dtype(experts) or inputs.dtype)
         if routing is not None:
             return _RoutedBatch(rows, inputs, routing)
         logits = self._logits(x, rows, logits)
