@@ -8,14 +8,14 @@ import torch
 from moekit.backends.routing import route_on_device
 from moekit.errors import FLOAT_DTYPES, ID_DTYPES, MoEError, require_tensor
 from moekit.inference import InferenceModule, without_backward
-from moekit.routing import Routing, Rule, Scores
+from moekit.routing import Routing, Rule, Scores, route
 
 
 class Router(InferenceModule):
     """Chooses each token's `top_k` experts and their weights. Ties go to the lowest id.
 
     Args:
-        scoring: "softmax", "sigmoid" or "sqrt-softplus".
+        scoring: "softmax", "sigmoid" or "sqrt-softplus", also spelled "sqrtsoftplus".
         renormalize: divide the chosen scores by their sum.
         scale: multiplies the weights, after renormalization.
         groups: (number of groups, groups kept): choose only among the best groups of experts.
@@ -95,6 +95,10 @@ class Router(InferenceModule):
         if torch.is_grad_enabled() and logits.requires_grad:
             return Routing(routing.ids, without_backward(lambda: routing.weights, logits))
         return routing
+
+    def _reweigh(self, logits: torch.Tensor, ids: torch.Tensor) -> Routing:
+        """The routing that `forward` would give, had it chosen `ids`, none of which is a hole."""
+        return route(Scores(self._rule, logits.detach(), None, ids))
 
     @torch.inference_mode()
     def _raise_fault(self) -> None:

@@ -65,6 +65,12 @@ def require_usual_ids(routing: Routing, num_experts: int) -> None:
         raise MoEError(f"routing ids hold {outside[0]}; expected -1 to {num_experts}")
 
 
+def scoring_name(spelling: str) -> str:
+    name = "sqrt-softplus" if spelling == "sqrtsoftplus" else spelling  # as configs spell it
+    require_choice("scoring", name, ("softmax", "sigmoid", "sqrt-softplus"))
+    return name
+
+
 @dataclass(frozen=True)
 class Rule:
     """How logits become a `Routing`. See `Router` for the fields."""
@@ -80,7 +86,7 @@ class Rule:
     def __post_init__(self) -> None:
         require_integer("num_experts", self.num_experts)
         require_integer("top_k", self.top_k)
-        require_choice("scoring", self.scoring, ("softmax", "sigmoid", "sqrt-softplus"))
+        object.__setattr__(self, "scoring", scoring_name(self.scoring))
         require_choice("group_score", self.group_score, ("top2", "max"))
         require_number("scale", self.scale)
         if self.top_k > self.num_experts:

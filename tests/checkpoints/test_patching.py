@@ -88,7 +88,7 @@ def test_transformers_fp8_experts_stay_packed():
     [
         (lambda experts: experts.down_proj.data[3].fill_(torch.nan), "NaN"),
         (lambda experts: experts.to("meta"), "meta"),
-        (lambda experts: experts.add_module("adapter", torch.nn.Linear(2, 2)), "unexpected"),
+        (lambda experts: setattr(experts, "forward", torch.nn.Identity()), "forward of its own"),
     ],
 )
 def test_a_refused_model_is_left_as_it_was(damage, cause):

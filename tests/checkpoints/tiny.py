@@ -1,6 +1,7 @@
 """Tiny random transformers models of every family, and ways to rewrite their checkpoints."""
 
 import json
+import re
 
 import torch
 import transformers
@@ -126,7 +127,11 @@ def tiny_model(family, *, seed=0, **changes):
 def randomized(model):
     """Biases and hash tables start at zero, and default weights are too small to matter."""
     for block in blocks(model).values():
+        # Gemma-4's block is its whole decoder layer.
+        parts = ("router", "experts") if hasattr(block, "self_attn") else ""
         for name, tensor in block.state_dict().items():
+            if not name.startswith(parts):
+                continue
             if name.endswith("tid2eid"):
                 experts = len(block.gate.weight)
                 tensor.copy_(torch.rand(len(tensor), experts).argsort(1)[:, : tensor.shape[1]])
@@ -138,7 +143,7 @@ def randomized(model):
 def blocks(model):
     """transformers' own MoE blocks, by layer."""
     return {
-        int(path.split(".")[-2]): module
+        int(re.findall(r"\d+", path)[-1]): module
         for path, module in model.named_modules()
         if hasattr(module, "experts")
     }
@@ -159,7 +164,7 @@ def run_block(block, x, token_ids):
 @torch.no_grad()
 def logits(model):
     ids = torch.randint(3, VOCABULARY, (2, 16), generator=torch.Generator().manual_seed(1))
-    return model(ids.to(model.device)).logits
+    return model(ids.to(model.device), use_cache=False).logits
 
 
 def read_checkpoint(folder):

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from moekit import Activation, MoEError
 from moekit.activation import activate
-from moekit.integrations.transformers.gates import Gate, recognise
+from moekit.checkpoints.gates import Gate, recognise
 
 CPU = torch.device("cpu")
 CURVES = [Activation(kind) for kind in ("silu", "gelu", "gelu-tanh", "relu2")]

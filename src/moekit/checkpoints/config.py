@@ -10,14 +10,39 @@ from moekit.errors import MoEError, require_integer, require_number
 
 # Spellings of one setting. Any of them answers a lookup of any other.
 _ALIASES = (
-    ("num_experts", "num_local_experts", "n_routed_experts"),
-    ("num_experts_per_tok", "num_experts_per_token", "experts_per_token"),
+    ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"),
+    (
+        *("num_experts_per_tok", "num_experts_per_token", "experts_per_token"),
+        *("top_k_experts", "moe_top_k"),
+    ),
+    (
+        *("scoring_func", "score_func", "score_function"),
+        *("moe_router_activation", "moe_router_activation_func"),
+    ),
+    ("norm_topk_prob", "moe_renormalize", "norm_expert_weight", "route_norm"),
+    (
+        *("routed_scaling_factor", "route_scale"),
+        *("moe_routed_scaling_factor", "moe_router_scaling_factor"),
+    ),
+    ("n_group", "num_expert_group", "n_expert_groups"),
+    ("topk_group", "n_limited_groups"),
+    ("use_routing_bias", "use_moe_router_bias"),
+    ("n_shared_experts", "num_shared_experts"),
+    ("share_expert_dim", "share_expert_dims"),
+    ("moe_latent_size", "routed_expert_hidden_size"),
     ("layers_block_type", "layer_types"),
     ("dtype", "torch_dtype"),
     ("quantization_config", "compression_config"),
     ("bits", "w_bit"),
     ("group_size", "q_group_size"),
 )
+# The most that a size may be, by the end of its key. Each is far above any published model's.
+_LIMITS = {
+    ("layers",): 10_000,
+    ("experts", "experts_per_tok", "heads"): 65_536,
+    ("vocab_size",): 2**28,
+    ("hidden_size", "intermediate_size", "latent_size", "_dim", "_rank"): 2**20,
+}
 
 
 @dataclass(frozen=True)
@@ -80,6 +105,15 @@ class JsonConfig:
             for key, value in self.values.items()
             if key not in keys
         }
+
+    def require_sane_sizes(self) -> None:
+        """Refuse a size that would fill the memory before any tensor could contradict it."""
+        for key, value in self.values.items():
+            if isinstance(value, Mapping):
+                JsonConfig(f"{self.origin}: {key}", value).require_sane_sizes()
+            for endings, limit in _LIMITS.items():
+                if str(key).endswith(endings) and isinstance(value, int | float) and value > limit:
+                    raise MoEError(f"{self.origin}: {key} is {value}; expected at most {limit}")
 
     def refusal(self, key: str, expected: str) -> MoEError:
         return MoEError(f"{self.origin}: {key} is {self.get(key)!r:.80}; expected {expected}")

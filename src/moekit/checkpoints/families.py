@@ -1,93 +1,21 @@
-"""The table of model families, and the description of a model's MoE layers that a row yields.
+"""The table of model families. A row gives fusion, and loading without transformers.
 
-Where a publisher's code and transformers differ, a row follows transformers, defaults included.
+A row's defaults are transformers' own.
 """
 
-import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from moekit.activation import Activation
+from moekit.checkpoints import routing_keys
+from moekit.checkpoints.architecture import Architecture, BlockLayout
 from moekit.checkpoints.config import JsonConfig
-from moekit.errors import MoEError, require_choice
+from moekit.checkpoints.routing_keys import RuleReader, grouped_rule, sigmoid_rule, softmax_rule
+from moekit.errors import MoEError, require_number
 
-USUAL_NAMES = {"gate": "gate_proj", "up": "up_proj", "down": "down_proj"}
-NUMBERED_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
-
-
-@dataclass(frozen=True, kw_only=True)
-class BlockLayout:
-    """What a family's MoE block holds and how. Of several names, the publisher's is first."""
-
-    blocks: tuple[str, ...] = ("mlp",)
-    router: tuple[str, ...] = ("gate",)
-    selection_bias: tuple[str, ...] = ()  # its names within the router
-    fp32_router: bool = False
-    biases: bool = False  # on the router and the routed experts
-    gated: bool = True
-    numbered: bool = False  # an expert's projections are published as w1, w3 and w2
-    stacked_gate_up: tuple[str, ...] = ("experts.gate_up_proj",)
-    stacked_down: tuple[str, ...] = ("experts.down_proj",)
-    transposed: bool = False  # stacked weights are [experts, in, out]
-    interleaved: bool = False  # stacked gate and up alternate by row, not by half
-    weight_on_input: bool = False
-    shared: str | None = None
-    shared_gate: str | None = None
-    latent: tuple[str, str] | None = None
-    # How transformers calls the block: with the rows alone, with token ids, or for a pair.
-    call: Literal["rows", "token ids", "with weights", "with logits"] = "rows"
-
-    @property
-    def projections(self) -> tuple[str, ...]:
-        return ("gate", "up", "down") if self.gated else ("up", "down")
-
-    def names(self, module: str, projection: str) -> list[str]:
-        """The names that one expert's projection may have."""
-        tables = (NUMBERED_NAMES, USUAL_NAMES) if self.numbered else (USUAL_NAMES,)
-        return [f"{module}.{table[projection]}" for table in tables]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Architecture:
-    """One model's MoE layers."""
-
-    family: str
-    layout: BlockLayout
-    num_layers: int
-    moe_layers: tuple[int, ...]
-    hash_layers: tuple[int, ...]
-    num_experts: int
-    top_k: int
-    rule: dict[str, Any]  # keywords of `Router`
-    activation: Activation
-    hidden_size: int
-    latent_size: int  # 0 without latent projections
-    intermediate_size: int
-    shared_size: int
-    dense_biases: bool  # on the shared expert and the latent projections
-    vocabulary: int
-
-    def shape(self, projection: str) -> tuple[int, int]:
-        """`[out, in]` of one routed expert's matrix."""
-        hidden, intermediate = self.latent_size or self.hidden_size, self.intermediate_size
-        return (hidden, intermediate) if projection == "down" else (intermediate, hidden)
-
-    def locate(self, name: str) -> tuple[int, str] | None:
-        """For a name inside an MoE block: the layer's number, and the rest of the name."""
-        match = LAYER_NAME.match(name)
-        if (
-            match
-            and match["block"] in self.layout.blocks
-            and int(match["layer"]) in self.moe_layers
-        ):
-            return int(match["layer"]), name[match.end() :]
-        return None
-
-
-LAYER_NAME = re.compile(
-    r"(?:(?:model|language_model|backbone)\.)*layers\.(?P<layer>\d+)\.(?P<block>\w+)(?:\.|$)"
-)
+LayerActivations = Callable[[JsonConfig], dict[int, Activation]]
 
 
 def _every_layer(config: JsonConfig) -> Sequence[int]:
@@ -95,9 +23,32 @@ def _every_layer(config: JsonConfig) -> Sequence[int]:
 
 
 def _after_dense(default: int) -> Callable[[JsonConfig], Sequence[int]]:
-    return lambda config: _every_layer(config)[
-        config.integer("first_k_dense_replace", default, least=0) :
-    ]
+    """The layers that a list marks, or else those after the first dense ones."""
+
+    def find(config: JsonConfig) -> Sequence[int]:
+        layers = _every_layer(config)
+        marks = [kind == "sparse" for kind in config.sequence("mlp_layer_types", str)]
+        if not marks and isinstance(config.get("moe_layer_freq"), list):
+            marks = config.sequence("moe_layer_freq", int)
+        if marks:
+            return [index for index, mark in zip(layers, marks, strict=False) if mark]
+        first = config.integer("first_k_dense_replace", default, least=0)
+        step = config.integer("moe_layer_freq", 1)
+        return [index for index in layers[first:] if index % step == 0]
+
+    return find
+
+
+def _step_layers(config: JsonConfig) -> Sequence[int]:
+    listed = config.get("moe_layers_enum")
+    if listed is None or config.get("mlp_layer_types"):
+        return _after_dense(3)(config)
+    numbers = {number.strip("[] ") for number in str(listed).split(",")}
+    return [index for index in _every_layer(config) if str(index) in numbers]
+
+
+def _gemma_layers(config: JsonConfig) -> Sequence[int]:
+    return _every_layer(config) if config.flag("enable_moe_block", False) else ()
 
 
 def _qwen_layers(config: JsonConfig) -> Sequence[int]:
@@ -122,38 +73,6 @@ def _hash_layers(config: JsonConfig) -> Sequence[int]:
     return range(config.integer("num_hash_layers", 3, least=0))
 
 
-def _softmax(renormalize: bool) -> Callable[[JsonConfig], dict[str, Any]]:
-    return lambda config: {"renormalize": config.flag("norm_topk_prob", renormalize)}
-
-
-def _sigmoid(scale: float, groups: int, kept: int) -> Callable[[JsonConfig], dict[str, Any]]:
-    return lambda config: {
-        "scoring": "sigmoid",
-        "renormalize": config.flag("norm_topk_prob", True),
-        "scale": config.number("routed_scaling_factor", scale),
-        "groups": _groups(config.integer("n_group", groups), config.integer("topk_group", kept)),
-    }
-
-
-def _groups(count: int, kept: int) -> tuple[int, int] | None:
-    return None if count == kept else (count, kept)
-
-
-def _deepseek_v2_rule(config: JsonConfig) -> dict[str, Any]:
-    method = config.text("topk_method", "greedy")
-    require_choice(f"{config.origin}: topk_method", method, ("greedy", "group_limited_greedy"))
-    rule = {"renormalize": False, "scale": config.number("routed_scaling_factor", 1.0)}
-    if method == "greedy":
-        return rule
-    groups = _groups(config.integer("n_group"), config.integer("topk_group"))
-    return {**rule, "groups": groups, "group_score": "max"}
-
-
-def _deepseek_v4_rule(config: JsonConfig) -> dict[str, Any]:
-    scoring = config.text("scoring_func", "sqrtsoftplus").replace("sqrtsoftplus", "sqrt-softplus")
-    return {"scoring": scoring, "scale": config.number("routed_scaling_factor", 1.5)}
-
-
 def _activation(
     config: JsonConfig, key: str, default: str, limit: float | None = None
 ) -> Activation:
@@ -175,21 +94,50 @@ def _size(key: str) -> Callable[[JsonConfig], int]:
     return lambda config: config.integer(key, least=0)
 
 
+def _swiglu_oai(config: JsonConfig) -> Activation:
+    """The config's hidden_act may say "silu", which is not what these families run."""
+    limit, alpha = config.number("swiglu_limit", 7.0), config.number("swiglu_alpha", 1.702)
+    return Activation("swiglu-oai", limit=limit, alpha=alpha)
+
+
+def _situ(config: JsonConfig) -> Activation:
+    if config.text("hidden_act") != "situ":
+        return _activation(config, "hidden_act", "silu")
+    beta, limit = config.number("activation_situ_beta"), config.get("activation_situ_linear_beta")
+    return Activation("situ", beta=beta, limit=limit)
+
+
+def _step_limits(key: str) -> LayerActivations:
+    def read(config: JsonConfig) -> dict[int, Activation]:
+        limits = {index: one for index, one in enumerate(config.sequence(key, object)) if one}
+        for limit in limits.values():
+            require_number(f"{config.origin}: {key}", limit, positive=True)
+        return {index: Activation("swiglu-step", limit=limit) for index, limit in limits.items()}
+
+    return read
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelFamily:
     """A row of the table. Each function takes the language model's config."""
 
     name: str
     model_types: tuple[str, ...]
-    layout: BlockLayout = BlockLayout()
+    layout: BlockLayout = field(default_factory=BlockLayout)
+    applies: Callable[[JsonConfig], bool] = lambda config: True
     intermediate_key: str = "moe_intermediate_size"
     num_layers: Callable[[JsonConfig], int] = lambda config: config.integer("num_hidden_layers")
     moe_layers: Callable[[JsonConfig], Sequence[int]] = _every_layer
     hash_layers: Callable[[JsonConfig], Sequence[int]] = lambda config: ()
-    rule: Callable[[JsonConfig], dict[str, Any]] = lambda config: {}
+    rule: RuleReader = lambda config: {}
+    # The routing that transformers runs for these keys, whatever the config says.
+    host_assumes: Mapping[str, Any] = field(default_factory=dict)
     activation: Callable[[JsonConfig], Activation] = lambda config: _activation(
         config, "hidden_act", "silu"
     )
+    routed_activations: LayerActivations = lambda config: {}
+    shared_activations: LayerActivations = lambda config: {}
+    norm_epsilon: Callable[[JsonConfig], float | None] = lambda config: None
     shared_size: Callable[[JsonConfig], int] = lambda config: 0
     dense_biases: Callable[[JsonConfig], bool] = lambda config: False
 
@@ -198,9 +146,24 @@ def _mlp_bias(config: JsonConfig) -> bool:
     return config.flag("mlp_bias", False)
 
 
-_QWEN = BlockLayout(shared="shared_expert", shared_gate="shared_expert_gate")
-_DEEPSEEK = BlockLayout(
-    selection_bias=("e_score_correction_bias",), fp32_router=True, shared="shared_experts"
+_BIAS = "gate.e_score_correction_bias"
+_QWEN = BlockLayout(shared=("shared_expert",), shared_gate="shared_expert_gate")
+_DEEPSEEK = BlockLayout(selection_bias=(_BIAS,), fp32_router=True, shared=("shared_experts",))
+_SIGMOID = {"scoring": "sigmoid"}
+_DEEPSEEK_V3 = ModelFamily(
+    name="DeepSeek-V3",
+    model_types=("deepseek_v3",),
+    layout=_DEEPSEEK,
+    moe_layers=_after_dense(3),
+    rule=grouped_rule(scale=2.5, groups=8, kept=4),
+    host_assumes=_SIGMOID,
+    shared_size=_shared_experts(1),
+)
+_MINIMAX = BlockLayout(
+    blocks=("block_sparse_moe", "mlp"),
+    selection_bias=("e_score_correction_bias", _BIAS),
+    fp32_router=True,
+    numbered=True,
 )
 
 FAMILIES = (
@@ -214,7 +177,7 @@ FAMILIES = (
         name="OLMoE",
         model_types=("olmoe",),
         intermediate_key="intermediate_size",
-        rule=_softmax(renormalize=False),
+        rule=softmax_rule(renormalize=False),
     ),
     ModelFamily(
         name="GraniteMoE",
@@ -231,14 +194,20 @@ FAMILIES = (
         name="Qwen3-MoE",
         model_types=("qwen3_moe",),
         moe_layers=_qwen_layers,
-        rule=_softmax(renormalize=False),
+        rule=softmax_rule(renormalize=False),
+    ),
+    ModelFamily(
+        name="Qwen3-VL",
+        model_types=("qwen3_vl_moe", "qwen3_vl_moe_text"),
+        layout=BlockLayout(transposed=None),
+        moe_layers=_qwen_layers,
     ),
     ModelFamily(
         name="Qwen3-Next",
         model_types=("qwen3_next",),
         layout=_QWEN,
         moe_layers=_qwen_layers,
-        rule=_softmax(renormalize=True),
+        rule=softmax_rule(renormalize=True),
         shared_size=_size("shared_expert_intermediate_size"),
     ),
     ModelFamily(
@@ -250,45 +219,49 @@ FAMILIES = (
     ModelFamily(
         name="DeepSeek-V2",
         model_types=("deepseek_v2",),
-        layout=BlockLayout(fp32_router=True, shared="shared_experts"),
+        layout=BlockLayout(fp32_router=True, shared=("shared_experts",)),
         moe_layers=_after_dense(0),
-        rule=_deepseek_v2_rule,
+        rule=routing_keys.deepseek_v2_rule,
+        host_assumes={"scoring": "softmax", "renormalize": False},
         shared_size=_shared_experts(2),
         dense_biases=_mlp_bias,
     ),
-    ModelFamily(
-        name="DeepSeek-V3",
-        model_types=("deepseek_v3",),
-        layout=_DEEPSEEK,
-        moe_layers=_after_dense(3),
-        rule=_sigmoid(scale=2.5, groups=8, kept=4),
-        shared_size=_shared_experts(1),
+    _DEEPSEEK_V3,
+    replace(_DEEPSEEK_V3, name="DeepSeek-V3.2", model_types=("deepseek_v32",)),
+    replace(_DEEPSEEK_V3, name="Kimi-K2", model_types=("kimi_k2", "kimi_k25")),
+    replace(_DEEPSEEK_V3, name="GLM-5", model_types=("glm_moe_dsa",), rule=grouped_rule(2.5)),
+    replace(
+        _DEEPSEEK_V3,
+        name="GLM-4.7-Flash",
+        model_types=("glm4_moe_lite",),
+        moe_layers=_after_dense(1),
+        rule=grouped_rule(1.8),
+    ),
+    replace(
+        _DEEPSEEK_V3,
+        name="GLM-4.5",
+        model_types=("glm4_moe",),
+        moe_layers=_after_dense(1),
+        rule=grouped_rule(1.0),
     ),
     ModelFamily(
         name="DeepSeek-V4",
-        model_types=("deepseek_v4",),
+        model_types=("deepseek_v4", "deepseek_ref"),
         layout=BlockLayout(
             blocks=("ffn", "mlp"),
-            selection_bias=("bias", "e_score_correction_bias"),
+            selection_bias=("gate.bias", _BIAS),
+            fp32_router=True,
             numbered=True,
-            shared="shared_experts",
+            shared=("shared_experts",),
             call="token ids",
         ),
         hash_layers=_hash_layers,
-        rule=_deepseek_v4_rule,
+        rule=routing_keys.deepseek_v4_rule,
         activation=lambda config: _activation(
             config, "hidden_act", "silu", limit=config.number("swiglu_limit", 10.0)
         ),
         shared_size=_size("moe_intermediate_size"),
         dense_biases=_mlp_bias,
-    ),
-    ModelFamily(
-        name="GLM-4.5",
-        model_types=("glm4_moe",),
-        layout=_DEEPSEEK,
-        moe_layers=_after_dense(1),
-        rule=_sigmoid(scale=1.0, groups=1, kept=1),
-        shared_size=_shared_experts(1),
     ),
     ModelFamily(
         name="gpt-oss",
@@ -297,12 +270,7 @@ FAMILIES = (
             router=("router",), biases=True, transposed=True, interleaved=True, call="with weights"
         ),
         intermediate_key="intermediate_size",
-        # Its hidden_act says "silu", which is not what it runs.
-        activation=lambda config: Activation(
-            "swiglu-oai",
-            limit=config.number("swiglu_limit", 7.0),
-            alpha=config.number("swiglu_alpha", 1.702),
-        ),
+        activation=_swiglu_oai,
     ),
     ModelFamily(
         name="Llama-4",
@@ -312,7 +280,7 @@ FAMILIES = (
             router=("router",),
             transposed=True,
             weight_on_input=True,
-            shared="shared_expert",
+            shared=("shared_expert",),
             call="with logits",
         ),
         intermediate_key="intermediate_size",
@@ -325,21 +293,110 @@ FAMILIES = (
         model_types=("nemotron_h",),
         layout=BlockLayout(
             blocks=("mixer",),
-            selection_bias=("e_score_correction_bias",),
+            selection_bias=(_BIAS,),
             fp32_router=True,
             gated=False,
             stacked_gate_up=("experts.up_proj",),
-            shared="shared_experts",
+            shared=("shared_experts",),
             latent=("fc1_latent_proj", "fc2_latent_proj"),
         ),
         num_layers=lambda config: len(_nemotron_kinds(config)),
         moe_layers=lambda config: [
             index for index, kind in enumerate(_nemotron_kinds(config)) if kind in ("E", "moe")
         ],
-        rule=_sigmoid(scale=1.0, groups=1, kept=1),
+        rule=grouped_rule(scale=1.0),
+        host_assumes=_SIGMOID,
         activation=lambda config: _activation(config, "mlp_hidden_act", "relu2"),
         shared_size=_size("moe_shared_expert_intermediate_size"),
         dense_biases=_mlp_bias,
+    ),
+    ModelFamily(
+        name="MiniMax-M2",
+        model_types=("minimax_m2",),
+        layout=_MINIMAX,
+        intermediate_key="intermediate_size",
+        rule=lambda config: dict(_SIGMOID),
+    ),
+    ModelFamily(
+        name="MiniMax-M3",
+        model_types=("minimax_m3", "minimax_m3_vl", "minimax_m3_vl_text"),
+        layout=replace(_MINIMAX, shared=("shared_experts",)),
+        intermediate_key="intermediate_size",
+        moe_layers=_after_dense(0),
+        rule=sigmoid_rule(scale=2.0),
+        activation=_swiglu_oai,
+        shared_size=_size("shared_intermediate_size"),
+    ),
+    ModelFamily(
+        name="MiMo-V2",
+        model_types=("mimo_v2_flash",),
+        layout=replace(_DEEPSEEK, shared=()),
+        moe_layers=_after_dense(1),
+        rule=grouped_rule(scale=1.0),
+        host_assumes=_SIGMOID,
+    ),
+    ModelFamily(
+        name="Laguna",
+        model_types=("laguna",),
+        applies=lambda config: not config.get("moe_router_logit_softcapping"),
+        layout=BlockLayout(
+            selection_bias=("experts.e_score_correction_bias", _BIAS),
+            shared=("shared_expert", "shared_experts"),
+        ),
+        moe_layers=_after_dense(1),
+        rule=sigmoid_rule(scale=1.0),
+        shared_size=_size("shared_expert_intermediate_size"),
+    ),
+    ModelFamily(
+        name="Step-3.7",
+        model_types=("step3p7", "step3p5"),
+        layout=BlockLayout(
+            blocks=("moe", "mlp"),
+            beside=("share_expert",),
+            selection_bias=("router_bias", _BIAS),
+            fp32_router=True,
+            stacked_apart=("gate_proj", "up_proj"),
+            stacked_down=("down_proj", "experts.down_proj"),
+            shared=("share_expert", "shared_experts"),
+        ),
+        moe_layers=_step_layers,
+        rule=sigmoid_rule(scale=1.0),
+        routed_activations=_step_limits("swiglu_limits"),
+        shared_activations=_step_limits("swiglu_limits_shared"),
+        shared_size=_size("share_expert_dim"),
+        dense_biases=_mlp_bias,
+    ),
+    ModelFamily(
+        name="Gemma-4",
+        model_types=("gemma4", "gemma4_text"),
+        layout=BlockLayout(
+            blocks=(),
+            beside=("experts", "router"),
+            router=("router.proj",),
+            router_scales=("router.scale", "router.per_expert_scale"),
+            call=None,
+        ),
+        moe_layers=_gemma_layers,
+        activation=lambda config: _activation(config, "hidden_activation", "gelu_pytorch_tanh"),
+        norm_epsilon=lambda config: config.number("rms_norm_eps", 1e-6),
+    ),
+    ModelFamily(
+        name="Kimi-K3",
+        model_types=("kimi_k3",),
+        layout=replace(
+            _DEEPSEEK,
+            blocks=("block_sparse_moe", "mlp"),
+            numbered=True,
+            latent=("routed_expert_down_proj", "routed_expert_up_proj"),
+            latent_norm="routed_expert_norm",
+        ),
+        moe_layers=_after_dense(1),
+        rule=grouped_rule(scale=1.0),
+        activation=_situ,
+        norm_epsilon=lambda config: (
+            config.number("rms_norm_eps") if config.flag("latent_moe_use_norm", False) else None
+        ),
+        shared_size=_shared_experts(1),
     ),
 )
 
@@ -349,18 +406,27 @@ def text_config(config: JsonConfig) -> JsonConfig:
     return config if config.get("text_config") is None else config.section("text_config")
 
 
-def describe(whole: JsonConfig) -> Architecture:
+def find_family(whole: JsonConfig) -> ModelFamily | None:
     model_type, config = whole.text("model_type"), text_config(whole)
-    family = next((row for row in FAMILIES if model_type in row.model_types), None)
-    if family is None and not any("expert" in key or "moe" in key for key in config.values):
-        raise _dense(whole)
-    if family is None:
-        known = ", ".join(name for row in FAMILIES for name in row.model_types)
-        raise whole.refusal("model_type", f"a family that moekit knows: {known}")
-    layers, layout = tuple(family.moe_layers(config)), family.layout
+    rows = (row for row in FAMILIES if model_type in row.model_types)
+    return next((row for row in rows if row.applies(config)), None)
+
+
+def describe(family: ModelFamily, whole: JsonConfig) -> Architecture:
+    config, layout = text_config(whole), family.layout
+    layers = tuple(family.moe_layers(config))
     if not layers or config.get("num_experts") == 0:
-        raise _dense(whole)
-    hash_layers = tuple(family.hash_layers(config))
+        raise dense_refusal(whole)
+    hash_layers, rule = tuple(family.hash_layers(config)), family.rule(config)
+    routing_keys.require_obeyed(config, rule, layout)
+    if config.get("moe_router_dtype") == "float32" or config.get("need_fp32_gate"):
+        layout = replace(layout, fp32_router=True)
+    if whole.get("model_type") == "deepseek_ref" and config.get("routed_scaling_factor") is None:
+        warnings.warn(
+            f"{config.origin} has no routed_scaling_factor, so DeepSeek-V4-Flash's 1.5 is used; "
+            "V4-Pro's is 2.5",
+            stacklevel=2,
+        )
     return Architecture(
         family=family.name,
         layout=layout,
@@ -369,8 +435,11 @@ def describe(whole: JsonConfig) -> Architecture:
         hash_layers=hash_layers,
         num_experts=config.integer("num_experts"),
         top_k=config.integer("num_experts_per_tok"),
-        rule=family.rule(config),
+        rule=rule,
         activation=family.activation(config),
+        routed_activations=family.routed_activations(config),
+        shared_activations=family.shared_activations(config),
+        norm_epsilon=family.norm_epsilon(config),
         hidden_size=config.integer("hidden_size"),
         latent_size=config.integer("moe_latent_size", 0, least=0) if layout.latent else 0,
         intermediate_size=config.integer(family.intermediate_key),
@@ -380,7 +449,17 @@ def describe(whole: JsonConfig) -> Architecture:
     )
 
 
-def _dense(config: JsonConfig) -> MoEError:
+def mentions_experts(config: JsonConfig) -> bool:
+    """Whether a key at any depth is about MoE layers, and switched on."""
+    return any(
+        mentions_experts(JsonConfig(config.origin, value))
+        if isinstance(value, Mapping)
+        else bool(value) and ("expert" in str(key) or "moe" in str(key))
+        for key, value in config.values.items()
+    )
+
+
+def dense_refusal(config: JsonConfig) -> MoEError:
     return MoEError(
         f"{config.origin} describes a dense {config.text('model_type')} model; "
         "expected one with MoE layers"

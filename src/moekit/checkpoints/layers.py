@@ -1,22 +1,32 @@
 """`load_layer`, and the assembly of a layer from one block's tensors."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self, cast
 
 import torch
 
 from moekit.backends.selector import require_known
+from moekit.checkpoints.architecture import Architecture
 from moekit.checkpoints.config import JsonConfig
 from moekit.checkpoints.dialects import find_dialect
 from moekit.checkpoints.dialects.scheme import Dialect
-from moekit.checkpoints.families import Architecture, describe, text_config
+from moekit.checkpoints.families import (
+    dense_refusal,
+    describe,
+    find_family,
+    mentions_experts,
+    text_config,
+)
+from moekit.checkpoints.generic import describe_checkpoint
+from moekit.checkpoints.lora import ExpertFactors, LoraExperts
 from moekit.checkpoints.projections import Projection, find_projections
 from moekit.checkpoints.refresh import Refresh
 from moekit.checkpoints.routed import LoadPlan, build_experts, make_plan
 from moekit.checkpoints.source import Checkpoint, Source
-from moekit.checkpoints.stored import Modules
+from moekit.checkpoints.stored import Modules, split_name
 from moekit.checkpoints.surroundings import build_surroundings, read_surroundings
 from moekit.errors import FLOAT_DTYPES, MoEError, dtype_name, require_choice, require_instance
 from moekit.experts import own_weights
@@ -50,32 +60,73 @@ class Request:
 
 
 class Model:
-    """A checkpoint, understood: its family, its dialect and where its MoE blocks are."""
+    """A checkpoint, understood: its family, its dialect and where its MoE blocks are.
 
-    def __init__(self, source: Source, *, headers_only: bool = False) -> None:
-        self.tensors = Checkpoint(source, headers_only=headers_only)
-        self.architecture = describe(self.tensors.config)
-        self.dialect = find_dialect(self.tensors.config, self.tensors.folder)
+    A family with no row is described by transformers, unless `needs_row` refuses it.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        *,
+        revision: str | None = None,
+        subfolder: str | None = None,
+        headers_only: bool = False,
+        needs_row: bool = False,
+    ) -> None:
+        self.tensors = Checkpoint(
+            source, revision=revision, subfolder=subfolder, headers_only=headers_only
+        )
+        config = self.tensors.config
+        config.require_sane_sizes()
+        if (family := find_family(config)) is not None:
+            architecture = describe(family, config)
+        elif not mentions_experts(config):
+            raise dense_refusal(config)
+        elif needs_row:
+            raise config.refusal(
+                "model_type", "a family whose router moekit has; load_model takes the others too"
+            )
+        else:
+            architecture = describe_checkpoint(config)
+        self.dialect = find_dialect(config, self.tensors.folder)
+        self._sort_names(architecture)
+
+    def without_row(self) -> Self:
+        """The same checkpoint, for a host that is to keep its router and shared expert."""
+        generic = copy.copy(self)
+        generic._sort_names(describe_checkpoint(self.tensors.config))
+        return generic
+
+    def _sort_names(self, architecture: Architecture) -> None:
+        self.architecture = architecture
         self.other_names: list[str] = []
         self._block_names: dict[int, list[tuple[str, str]]] = defaultdict(list)
         for name in self.tensors:
-            if place := self.architecture.locate(name):
+            if place := architecture.locate(name):
                 self._block_names[place[0]].append((name, place[1]))
             else:
                 self.other_names.append(name)
 
     def block(self, index: int) -> Modules:
-        layers = self.architecture.moe_layers
-        if not isinstance(index, int) or isinstance(index, bool) or index not in layers:
+        layers, layout = self.architecture.moe_layers, self.architecture.layout
+        is_integer = isinstance(index, int) and not isinstance(index, bool)
+        if not is_integer or index not in self.architecture.moe_layer_set:
             is_dense = type(index) is int and 0 <= index < self.architecture.num_layers
             raise MoEError(
                 f"index is {index!r}{', a dense layer' if is_dense else ''}; "
                 f"expected one of the MoE layers: {format_numbers(layers)}"
             )
         if not (names := self._block_names[index]):
-            block = f"layers.{index}.{self.architecture.layout.blocks[0]}"
-            raise MoEError(f"the tensors of {block} are missing from {self.tensors.folder}")
-        return Modules(self.tensors, names, prefix=names[0][0].removesuffix(names[0][1]))
+            path = f"layers.{index}.{(*layout.blocks, 'experts')[0]}"
+            raise MoEError(f"the tensors of {path} are missing from {self.tensors.folder}")
+        inside = (pair for pair in names if not pair[1].startswith(layout.beside))
+        name, rest = next(inside, names[0])
+        block = Modules(self.tensors, names, _block_prefix(name, rest))
+        for stored in block.stored.values():
+            # A dialect's patterns speak of the stored names, which the layout's may not be.
+            stored.name = split_name(next(iter(stored.names.values())))[0]
+        return block
 
     def dtype(self, index: int) -> torch.dtype:
         """That of plain experts, which then keep their values; otherwise the config's."""
@@ -84,19 +135,30 @@ class Model:
             return header.dtype
         return config_dtype(self.tensors.config)
 
-    def layer(self, index: int, request: Request) -> MoE:
+    def layer(self, index: int, request: Request, lora: ExpertFactors | None = None) -> MoE:
         try:
-            return build_layer(self.block(index), self.architecture, self.dialect, index, request)
+            block = self.block(index)
+            return build_layer(block, self.architecture, self.dialect, index, request, lora=lora)
         finally:
             self.tensors.release()
+
+
+def _block_prefix(name: str, rest: str) -> str:
+    """What comes before "experts." in the names of a block that holds tensor `name`."""
+    if name.endswith(rest):
+        return name.removesuffix(rest)
+    block, found, _ = name.rpartition("experts.")
+    return block if found else split_name(name)[0].rpartition(".")[0] + "."
 
 
 def load_layer(
     source: Source,
     index: int,
     *,
+    revision: str | None = None,
+    subfolder: str | None = None,
     device: Device | None = None,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
     quantize: Format | str | None = None,
     options: Options = Options(),
     parallel: Parallel | None = None,
@@ -107,18 +169,24 @@ def load_layer(
     Args:
         source: a checkpoint folder or a hub id. Only the shards that hold the layer are fetched.
         index: the decoder layer's number.
+        revision, subfolder: a hub repository's branch, tag or commit, and a folder within it.
         device: by default torch's. On "meta", only headers are read.
-        dtype: of activations and plain weights; by default the checkpoint's.
-        quantize: round the routed experts to this format as they are read.
+        dtype: of activations and plain weights, or its name; by default the checkpoint's.
+        quantize: quantize the routed experts to this format as they are read.
         parallel: read only this rank's experts, and its slice of each.
         gpu_experts: put only so many experts, or those with these ids, on `device`.
     """
     place, format = as_device(device), weight_format(quantize)
-    model = Model(source, headers_only=place.type == "meta")
-    dtype = model.dtype(index) if dtype is None else dtype
+    model = Model(
+        source,
+        revision=revision,
+        subfolder=subfolder,
+        headers_only=place.type == "meta",
+        needs_row=True,
+    )
     request = Request(
         device=place,
-        dtype=dtype,
+        dtype=choose_dtype(dtype, model, index),
         quantize=format,
         options=options,
         parallel=parallel,
@@ -135,25 +203,39 @@ def build_layer(
     index: int,
     request: Request,
     hosted: dict[str, Any] | None = None,
+    *,
+    lora: ExpertFactors | None = None,
 ) -> MoE:
     """`hosted` marks a live model's block: tensors are borrowed, and these modules are kept."""
     projections = find_projections(block, architecture, dialect)
     required = ("",) if hosted is None else ("to_logits", "router")
-    state = read_surroundings(block, architecture, dialect, index, request.dtype, required=required)
+    router = block.get(*architecture.layout.router, "")
+    # A live router keeps the dtype that its loader gave it.
+    is_live = hosted is not None and "weight" in router.names and not router.is_packed
+    dtype = router["weight"].dtype if is_live else request.dtype
+    state = read_surroundings(block, architecture, dialect, index, dtype, required=required)
     block.require_all_used()
     state = {name: tensor.to(request.device, copy=hosted is None) for name, tensor in state.items()}
-    arguments = build_surroundings(state, architecture) | (hosted or {})
+    arguments = build_surroundings(state, architecture, index, request.device) | (hosted or {})
     plan = make_plan(projections, request.dtype, request.quantize, request.options)
     share = _find_share(projections, architecture, plan, request.parallel)
+    activation = architecture.routed_activations.get(index, architecture.activation)
     experts = build_experts(
         projections,
-        architecture,
+        replace(architecture, activation=activation),
         replace(plan, share=share),
-        # The layer moves the GPU's experts there itself, so the card never has to hold them all.
+        # The layer moves the GPU's experts there itself, so the GPU never has to hold them all.
         request.device if request.gpu_experts is None else torch.device("cpu"),
         borrow=hosted is not None,
+        lora=lora,
     )
-    if hosted is None or (request.quantize is not None and dialect is None):
+    if isinstance(experts, LoraExperts):
+        if request.parallel is not None or request.gpu_experts is not None:
+            raise MoEError(
+                "an adapter on packed experts cannot be used with parallel or gpu_experts; "
+                "merge it into the plain model, and quantize that"
+            )
+    elif hosted is None or (request.quantize is not None and dialect is None):
         own_weights(experts)
     layer = MoE(
         experts=experts,
@@ -162,7 +244,9 @@ def build_layer(
         gpu_experts=request.gpu_experts,
         _share=share,
     )
-    layer._from_checkpoint = Refresh.of(layer, architecture, dialect, index, block.prefix, plan)
+    refresh = Refresh.of(layer, architecture, dialect, index, block.prefix, plan)
+    is_merged = bool(lora) and not isinstance(experts, LoraExperts)
+    layer._from_checkpoint = replace(refresh, has_merged_adapter=is_merged)
     return layer
 
 
@@ -193,9 +277,21 @@ def as_device(device: Device | None) -> torch.device:
         raise MoEError(f"device is {device!r}, which torch cannot use: {reason}") from None
 
 
-def config_dtype(config: JsonConfig) -> torch.dtype:
+def choose_dtype(dtype: torch.dtype | str | None, model: Model, index: int) -> torch.dtype:
+    """As in transformers, "auto" is the config's, or else the weights'."""
+    if not isinstance(dtype, str):
+        return model.dtype(index) if dtype is None else dtype
+    if dtype == "auto":
+        return config_dtype(model.tensors.config, model.dtype(index))
+    named = getattr(torch, dtype.removeprefix("torch."), None)
+    if not isinstance(named, torch.dtype):
+        require_choice("dtype", dtype, ("auto", *map(dtype_name, FLOAT_DTYPES)))
+    return cast(torch.dtype, named)
+
+
+def config_dtype(config: JsonConfig, default: torch.dtype = torch.bfloat16) -> torch.dtype:
     name = config.get("dtype") or text_config(config).get("dtype")
-    return next((dtype for dtype in FLOAT_DTYPES if dtype_name(dtype) == name), torch.bfloat16)
+    return next((dtype for dtype in FLOAT_DTYPES if dtype_name(dtype) == name), default)
 
 
 def format_numbers(numbers: tuple[int, ...]) -> str:

@@ -1,18 +1,27 @@
-"""`load_model`: transformers builds all but the MoE blocks, which never exist unpacked."""
+"""`load_model`: transformers builds all but the routed experts, which never exist unpacked."""
 
-import json
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from moekit.checkpoints import device_maps
+from moekit.checkpoints.adapters import LoraAdapter, read_adapter
 from moekit.checkpoints.config import read_config
-from moekit.checkpoints.dense import dense_tensors, is_language_model
-from moekit.checkpoints.families import text_config
-from moekit.checkpoints.layers import Device, Model, Request, as_device, weight_format
-from moekit.checkpoints.patching import find_blocks, install
+from moekit.checkpoints.dense import (
+    dense_tensors,
+    is_language_model,
+    is_tower,
+    warn_of_extra_layers,
+)
+from moekit.checkpoints.device_maps import DeviceMap
+from moekit.checkpoints.generic import drop_weights, find_experts
+from moekit.checkpoints.hosts import building, find_host, one_line, skeleton
+from moekit.checkpoints.installing import find_blocks, guard, install
+from moekit.checkpoints.layers import Device, Model, Request, choose_dtype, weight_format
 from moekit.checkpoints.source import Source
-from moekit.errors import MoEError
+from moekit.errors import MoEError, require_instance
 from moekit.formats.format import Format
 from moekit.options import Options
 from moekit.parallel.settings import Parallel
@@ -20,46 +29,98 @@ from moekit.parallel.settings import Parallel
 Progress = Callable[[int, int], None]  # (steps done, steps in all)
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class HostRequest:
+    """The caller's choices for the model around the layers."""
+
+    adapter: Source | None = None
+    attn_implementation: str | None = None
+    device_map: DeviceMap | None = None
+    vision: bool = False
+
+
 def load_model(
     source: Source,
     *,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    adapter: Source | None = None,
+    vision: bool = False,
+    attn_implementation: str | None = None,
+    device_map: Device | DeviceMap | None = None,
     device: Device | None = None,
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
     quantize: Format | str | None = None,
     options: Options = Options(),
     parallel: Parallel | None = None,
     gpu_experts: int | Sequence[int] | None = None,
 ) -> Any:
-    """A transformers causal language model with moekit's layers. See `load_layer`.
+    """A transformers model with moekit's layers. See `load_layer` for the other arguments.
 
-    Quantized weights outside the routed experts are dequantized. Of a multimodal checkpoint, only
-    the language model is loaded.
+    Quantized weights outside the routed experts are dequantized.
+
+    Args:
+        adapter: the folder or hub id of a LoRA adapter that PEFT saved.
+        vision: load a multimodal checkpoint whole, even if its language model can stand alone.
+        attn_implementation, device_map: as for `from_pretrained`, but with no offloading.
     """
-    place, format = as_device(device), weight_format(quantize)
-    model = Model(source)
-    dtype = model.dtype(model.architecture.moe_layers[0]) if dtype is None else dtype
+    (place, device_map), format = (
+        device_maps.split_device_map(device, device_map),
+        weight_format(quantize),
+    )
+    require_instance("vision", vision, bool)
+    if device_map is not None and (parallel is not None or gpu_experts is not None):
+        raise MoEError("parallel and gpu_experts need one device; device_map names several")
+    model = Model(source, revision=revision, subfolder=subfolder)
     request = Request(
         device=place,
-        dtype=dtype,
+        dtype=choose_dtype(dtype, model, model.architecture.moe_layers[0]),
         quantize=format,
         options=options,
         parallel=parallel,
         gpu_experts=gpu_experts,
     )
-    return build_model(model, request)
+    around = HostRequest(
+        adapter=adapter,
+        attn_implementation=attn_implementation,
+        device_map=device_map,
+        vision=vision,
+    )
+    return build_model(model, request, around=around)
 
 
-def build_model(model: Model, request: Request, progress: Progress | None = None) -> Any:
-    config = host_config(model)
-    model.tensors.check_shards()
-    host, paths = _without_blocks(model, config, request.dtype)
+def build_model(
+    model: Model,
+    request: Request,
+    progress: Progress | None = None,
+    *,
+    around: HostRequest | None = None,
+) -> Any:
+    around = around or HostRequest()
+    if model.architecture.layout.call is None and model.architecture.layout.router:
+        model = model.without_row()
+    architecture, adapter = model.architecture, _adapter(model, around)
+    host, paths = _without_experts(model, request.dtype, around)
     host.to(request.device)
+    devices: dict[str, Device] = {"": request.device}
+    if around.device_map is not None:
+        outline = dataclasses.replace(request, device=torch.device("meta"))
+        states = {path: model.layer(index, outline).state_dict() for index, path in paths.items()}
+        sizes = {path: sum(one.nbytes for one in state.values()) for path, state in states.items()}
+        devices = device_maps.plan_devices(host, around.device_map, sizes)
+    layers = {}
     for done, (index, path) in enumerate(paths.items(), 1):
-        install(host, path, model.layer(index, request), model.architecture)
+        placed = dataclasses.replace(request, device=device_maps.device_of(devices, path))
+        layers[index] = model.layer(index, placed, adapter.experts.pop(index, None))
+        install(host, path, layers[index], architecture)
         if progress is not None:
             progress(done, len(paths))
+    adapter.merge_dense(host, layers, architecture)
+    guard(host, next(iter(paths.values())))
+    if around.device_map is not None:
+        device_maps.dispatch(host, devices)
     host.name_or_path = host.config.name_or_path = model.tensors.name
-    if (file := model.tensors.folder / "generation_config.json").exists():
+    if host.can_generate() and (file := model.tensors.folder / "generation_config.json").exists():
         values = dict(read_config(file).values)
         try:
             settings = type(host.generation_config).from_dict(values)
@@ -69,65 +130,59 @@ def build_model(model: Model, request: Request, progress: Progress | None = None
     return host
 
 
-def import_transformers() -> Any:
-    try:
-        import transformers
-    except ImportError:
-        raise MoEError("whole models need transformers: pip install transformers") from None
-    return transformers
+def _adapter(model: Model, around: HostRequest) -> LoraAdapter:
+    """It is read first, so that a wrong one is refused before the weights are."""
+    if around.adapter is None:
+        return LoraAdapter()
+    whole = skeleton(model.tensors.config, vision=around.vision)
+    paths = _find_paths(whole, model)
+    if model.architecture.layout.call is not None:
+        paths = {index: f"{path}.experts" for index, path in paths.items()}
+    return read_adapter(around.adapter, whole, paths, model.architecture)
 
 
-def one_line(error: Exception) -> str:
-    return " ".join(str(error).split())[:300] or type(error).__name__
+def _find_paths(host: Any, model: Model) -> dict[int, str]:
+    """The modules that moekit's layers replace."""
+    if model.architecture.layout.call is None:
+        return find_experts(host)
+    return find_blocks(host, model.architecture)
 
 
-def host_config(model: Model) -> Any:
-    transformers, stored = import_transformers(), model.tensors.config
-    # Without these, transformers neither unpacks the experts nor looks for the checkpoint's code.
-    dropped = ("quantization_config", "compression_config", "auto_map")
-
-    def with_floats(entry: dict[str, Any]) -> Any:
-        """transformers writes infinity and NaN, which JSON lacks, as objects."""
-        return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry
-
-    try:
-        values = json.loads(json.dumps(stored.without(*dropped)), object_hook=with_floats)
-        config = transformers.AutoConfig.for_model(**values)
-    except Exception as error:  # its validators raise several unrelated types
-        raise MoEError(f"transformers refuses {stored.origin}: {one_line(error)}") from error
-    config = config.get_text_config()
-    # transformers knows fewer aliases, and would report its defaults in their place.
-    for key in ("num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok"):
-        if hasattr(config, key):
-            setattr(config, key, text_config(stored).integer(key))
-    return config
-
-
-def _without_blocks(model: Model, config: Any, dtype: torch.dtype) -> tuple[Any, dict[int, str]]:
-    """The model with gaps for its MoE blocks, and the path of each."""
-    usual = import_transformers().MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+def _without_experts(
+    model: Model, dtype: torch.dtype, around: HostRequest
+) -> tuple[Any, dict[int, str]]:
+    """The model with gaps for its MoE blocks or their experts, and the path of each."""
+    stored = model.tensors.config
+    usual, config = find_host(stored, vision=around.vision)
+    model.tensors.check_shards()
+    tensors = _host_tensors(model, dtype, is_whole=config.get_text_config() is not config)
     paths: dict[int, str] = {}
 
     def build(self: Any, config: Any) -> None:
-        # from_pretrained builds on the meta device, so the blocks dropped here took no memory.
-        try:
+        # from_pretrained builds on the meta device, so what is dropped here took no memory.
+        with building(stored):
             usual.__init__(self, config)
-        except (KeyError, TypeError, ValueError) as error:  # a value that its validators let by
-            raise MoEError(
-                f"transformers cannot build the model of {model.tensors.config.origin}: "
-                f"{type(error).__name__}: {one_line(error)}"
-            ) from error
-        paths.update(find_blocks(self, model.architecture))
+        paths.update(_find_paths(self, model))
         for path in paths.values():
-            self.set_submodule(path, torch.nn.Identity())
+            if model.architecture.layout.call is None:
+                drop_weights(self.get_submodule(path))
+            else:
+                self.set_submodule(path, torch.nn.Identity())
+        # transformers would fill every misshapen tensor with random values before it reports it.
+        needed, held = (
+            sum(one.numel() for one in each) for each in (self.parameters(), tensors.values())
+        )
+        if needed > 2 * held + 2**26:
+            raise MoEError(
+                f"{stored.origin} describes {needed:,} weights outside the experts; "
+                f"the checkpoint has {held:,}"
+            )
 
     # transformers chooses tensor renamings and attention kernels by a class's name and module.
     gapped: Any = type(
         usual.__name__, (usual,), {"__init__": build, "__module__": usual.__module__}
     )
-    names = [name for name in model.other_names if is_language_model(model, name)]
-    tensors = dict(dense_tensors(model, names, dtype))
-    model.tensors.release()
+    attention = around.attn_implementation
     host, report = gapped.from_pretrained(
         None,
         config=config,
@@ -135,6 +190,7 @@ def _without_blocks(model: Model, config: Any, dtype: torch.dtype) -> tuple[Any,
         dtype=dtype,
         ignore_mismatched_sizes=True,
         output_loading_info=True,
+        **({} if attention is None else {"attn_implementation": attention}),
     )
     host.__class__ = usual
     folder = model.tensors.folder
@@ -147,3 +203,23 @@ def _without_blocks(model: Model, config: Any, dtype: torch.dtype) -> tuple[Any,
     for name in sorted(set(report["unexpected_keys"]) - empty):
         raise MoEError(f"tensor {name} is unexpected: {usual.__name__} has no place for it")
     return host, paths
+
+
+def _host_tensors(model: Model, dtype: torch.dtype, *, is_whole: bool) -> dict[str, torch.Tensor]:
+    """All that transformers is to load. A whole multimodal model takes its towers too."""
+    warn_of_extra_layers(model)
+    names = [
+        name
+        for name in model.other_names
+        if is_language_model(model, name) or (is_whole and is_tower(name))
+    ]
+    tensors = dict(dense_tensors(model, names, dtype))
+    model.tensors.release()
+    if is_whole:
+        return tensors
+    return {
+        name.replace("language_model.model.blocks.", "model.layers.").removeprefix(
+            "language_model."
+        ): tensor
+        for name, tensor in tensors.items()
+    }

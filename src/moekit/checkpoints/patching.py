@@ -1,16 +1,32 @@
-"""`patch`: moekit's layers in place of a transformers model's MoE blocks."""
+"""`patch`: moekit's layers in place of a transformers model's MoE blocks, or of their experts."""
 
 import dataclasses
+import warnings
+from dataclasses import dataclass, field
 from typing import Any, NoReturn, TypeVar
 
 import torch
 
+from moekit.backends.selector import choose
+from moekit.checkpoints.architecture import Architecture
+from moekit.checkpoints.changes import find_change, has_own_forward, pristine
 from moekit.checkpoints.config import JsonConfig
 from moekit.checkpoints.dialects import find_dialect
-from moekit.checkpoints.families import Architecture, describe
+from moekit.checkpoints.families import describe, find_family
+from moekit.checkpoints.generic import (
+    by_layer,
+    describe_modules,
+    expert_weights,
+    is_experts,
+    no_experts,
+)
+from moekit.checkpoints.hosts import building, import_transformers
+from moekit.checkpoints.installing import find_blocks, guard, install
 from moekit.checkpoints.layers import Request, build_layer, weight_format
+from moekit.checkpoints.lora import Factors, unstack_factors
 from moekit.checkpoints.stored import Modules
 from moekit.errors import FLOAT_DTYPES, MoEError
+from moekit.experts import held_description
 from moekit.formats.format import Format
 from moekit.layer import MoE
 from moekit.options import Options
@@ -19,23 +35,14 @@ from moekit.parallel.settings import Parallel
 Host = TypeVar("Host", bound=torch.nn.Module)
 
 
-class Adapter(torch.nn.Module):
-    """A layer, for a family whose decoder does not call its block as `block(x)`."""
+@dataclass(frozen=True)
+class _Site:
+    """A module to replace: a whole block, or only its experts, inside any of PEFT's wrappers."""
 
-    def __init__(self, layer: MoE, call: str) -> None:
-        super().__init__()
-        self.layer, self.call = layer, call
-
-    def forward(self, x: torch.Tensor, input_ids: torch.Tensor | None = None) -> Any:
-        if self.call == "token ids":
-            return self.layer(x, token_ids=input_ids)
-        if self.call == "with weights":
-            output, routing = self.layer(x, return_routing=True)
-            return output, routing.weights
-        assert self.layer.to_logits is not None
-        rows = x.reshape(-1, x.shape[-1])
-        logits = self.layer.to_logits(rows)
-        return self.layer(rows, logits=logits), logits
+    index: int
+    path: str
+    architecture: Architecture
+    wrappers: list[Any] = field(default_factory=list)
 
 
 def patch(
@@ -47,78 +54,42 @@ def patch(
 ) -> Host:
     """Swap a transformers model's MoE blocks for moekit's layers, in place, and return it.
 
-    The layers borrow the model's expert weights, or with `quantize` or `parallel` replace them.
-    A model that is refused is left as it was.
+    A block keeps its own router and shared expert if its family has no row, or if it has been
+    changed. The layers borrow the model's expert weights, or with `quantize`, `parallel` or a LoRA
+    adapter replace them. A model that is refused is left as it was.
     """
-    format = weight_format(quantize)
-    if not isinstance(model, torch.nn.Module) or not hasattr(
-        getattr(model, "config", 0), "to_dict"
-    ):
-        raise MoEError(f"model is a {type(model).__name__}; expected a transformers model")
+    host, format = _transformers_model(model), weight_format(quantize)
     if any(isinstance(module, MoE) for module in model.modules()):
         raise MoEError("model already has moekit's layers; expected one that is not patched")
-    config = _live_config(model)
-    architecture = describe(config)
-    paths = find_blocks(model, architecture)
-
-    def build(index: int, *, rehearsal: bool) -> MoE:
-        block = model.get_submodule(paths[index])
-        hosted, tensors = _split_block(block, paths[index], architecture)
-        largest = max(tensors.values(), key=torch.Tensor.numel)
-        is_packed = not largest.is_floating_point() or largest.element_size() == 1
-        dtype: Any = model.dtype if is_packed else largest.dtype
-        request = Request(
-            device=largest.device, dtype=dtype, quantize=format, options=options, parallel=parallel
-        )
-        if rehearsal:
-            _require_values(tensors, finite=format is not None)
-            request = dataclasses.replace(request, quantize=None, parallel=None)
-        prefix = paths[index] + "."
-        modules = Modules(tensors, ((name, name.removeprefix(prefix)) for name in tensors), prefix)
-        dialect = find_dialect(config) if is_packed else None
-        return build_layer(modules, architecture, dialect, index, request, hosted)
-
-    # Every block is tried first, without copies. Then each is freed as soon as it is replaced.
-    for index in paths:
-        build(index, rehearsal=True)
-    for index, path in paths.items():
-        install(model, path, build(index, rehearsal=False), architecture)
+    config = _live_config(host)
+    sites = _find_sites(host, config)
+    request = Request(
+        device=torch.device("meta"),
+        dtype=torch.float32,
+        quantize=format,
+        options=options,
+        parallel=parallel,
+    )
+    # Every site is tried first, without copies. Then each is freed as soon as it is replaced.
+    for site in sites:
+        _build(host, config, site, request, rehearsal=True)
+    for site in sites:
+        install(host, site.path, _build(host, config, site, request), site.architecture)
+        for wrapper in site.wrappers:
+            # PEFT then calls the experts directly, and unmerges before any change of adapter.
+            wrapper.merged_adapters += _unmerged_adapters(wrapper)
+            wrapper.unmerge = _refuse_to_unmerge
+    guard(host, sites[0].path)
     return model
 
 
-def find_blocks(model: torch.nn.Module, architecture: Architecture) -> dict[int, str]:
-    """Each MoE layer's block, by its path in the model."""
-    paths = {}
-    for path, module in model.named_modules():
-        number = path.rpartition(".")[0].rpartition(".")[2]
-        if hasattr(module, "experts") and number.isdigit():
-            paths[int(number)] = path
-    if tuple(paths) != architecture.moe_layers:
-        raise MoEError(
-            f"the model has MoE blocks in layers {list(paths)}; "
-            f"expected them in {list(architecture.moe_layers)}, from its config"
-        )
-    return paths
-
-
-def install(model: torch.nn.Module, path: str, layer: MoE, architecture: Architecture) -> None:
-    from transformers.utils import output_capturing
-
-    call = architecture.layout.call
-    block = layer if call == "rows" else Adapter(layer, call)
-    model.set_submodule(path, block.train(model.training))
-    # transformers finds router logits by the router's class, which is now gone.
-    record = getattr(output_capturing, "install_output_capuring_hook", None)  # sic
-    if record is not None and layer.router.table is None:
-        record(layer.to_logits, "router_logits", 0)
-    model.__dict__["save_pretrained"] = _refuse_to_save
-
-
-def _refuse_to_save(*arguments: object, **keywords: object) -> NoReturn:
-    raise MoEError(
-        "save_pretrained would write moekit's tensor names, which nothing loads; "
-        "save the model before patching it, or use `moekit quantize`"
-    )
+def _transformers_model(model: object) -> Any:
+    """`model`, or the one inside a wrapper such as PEFT's."""
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    for module in modules:
+        if isinstance(module, import_transformers().PreTrainedModel):
+            return module
+    raise MoEError(f"model is a {type(model).__name__}; expected a transformers model")
 
 
 def _live_config(model: Any) -> JsonConfig:
@@ -130,21 +101,167 @@ def _live_config(model: Any) -> JsonConfig:
     return JsonConfig("the model's config", values)
 
 
-def _split_block(
-    block: torch.nn.Module, path: str, architecture: Architecture
-) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-    """The modules that stay the host's, with any adapters and hooks, and the other tensors."""
-    layout = architecture.layout
-    kept = {"shared": layout.shared, "shared_gate": layout.shared_gate}
+def _find_sites(host: Any, config: JsonConfig) -> list[_Site]:
+    fused, reasons = _find_fusable(host, config)
+    inside = {id(one) for site in fused for one in host.get_submodule(site.path).modules()}
+    modules = {
+        path: module
+        for path, module in host.named_modules()
+        if is_experts(module) and id(module) not in inside
+    }
+    for block, reason in reasons.items():
+        if not any(map(is_experts, host.get_submodule(block).modules())):
+            raise MoEError(f"moekit would have to replace all of {block}, but {reason}")
+    if not fused and not modules:
+        raise no_experts(host, config)
+    for path, module in modules.items():
+        if has_own_forward(module):
+            raise MoEError(f"{path} has a forward of its own, which moekit's experts would drop")
+    paths = by_layer(list(modules)) or dict(enumerate(modules))
+    names = {index: path.replace(".base_layer", "") for index, path in paths.items()}
+    by_index = {index: modules[path] for index, path in paths.items()}
+    described = describe_modules(host, by_index, names) if modules else {}
+    return fused + [
+        _Site(index, path, described[index], _wrappers(host, path)) for index, path in paths.items()
+    ]
+
+
+def _find_fusable(host: Any, config: JsonConfig) -> tuple[list[_Site], dict[str, str]]:
+    """The blocks that their family's row describes, and why it does not describe the others."""
+    family = find_family(config)
+    if family is None or family.layout.call is None:
+        return [], {}
+    try:
+        architecture = describe(family, config)
+        for key, value in family.host_assumes.items():
+            if architecture.rule[key] != value:
+                raise MoEError(
+                    f"transformers routes with {key}={value!r}, whatever the config says"
+                )
+        paths = find_blocks(host, architecture)
+        with building(config):
+            fresh = pristine(host)
+    except MoEError as error:
+        if not any(map(is_experts, host.modules())):
+            raise
+        warnings.warn(f"the model keeps its own routers: {error}", stacklevel=4)
+        return [], {}
+    sites, reasons = [], {}
+    for index, path in paths.items():
+        block = host.get_submodule(path)
+        kept = _kept_modules(block, architecture).values()
+        reason = find_change(block, fresh.get_submodule(path), kept)
+        if reason is None and is_experts(block.experts):
+            dtype = block.experts.down_proj.dtype
+            if dtype in FLOAT_DTYPES and dtype != _activation_dtype(host):
+                reason = "its experts have a dtype of their own"
+        if reason is None:
+            sites.append(_Site(index, path, architecture))
+        else:
+            reasons[path] = reason
+    return sites, reasons
+
+
+def _activation_dtype(host: Any) -> torch.dtype:
+    return host.get_input_embeddings().weight.dtype
+
+
+def _kept_modules(block: torch.nn.Module, architecture: Architecture) -> dict[str, str]:
+    """The children that stay the host's, with any adapters and hooks, by their role in `MoE`."""
+    layout, children = architecture.layout, dict(block.named_children())
+    kept = {
+        "shared": next((name for name in layout.shared if name in children), None),
+        "shared_gate": layout.shared_gate,
+    }
     if layout.latent and architecture.latent_size:
         kept["to_latent"], kept["from_latent"] = layout.latent
-    hosted = {role: block.get_submodule(name) for role, name in kept.items() if name}
-    tensors = {
-        f"{path}.{name}": tensor
-        for name, tensor in block.state_dict().items()
-        if name.partition(".")[0] not in kept.values()
+    return {role: name for role, name in kept.items() if name}
+
+
+def _wrappers(host: torch.nn.Module, path: str) -> list[Any]:
+    """PEFT's wrappers around the module at `path`: one for each adapted parameter."""
+    found = []
+    while path.endswith(".base_layer"):
+        found.append(wrapper := host.get_submodule(path := path.removesuffix(".base_layer")))
+        if not str(getattr(wrapper, "parameter_name", "")).endswith("_proj"):
+            raise MoEError(f"{path} has an adapter that is not LoRA on its weights; merge it first")
+    return found
+
+
+def _unmerged_adapters(wrapper: Any) -> list[str]:
+    if wrapper.disable_adapters or wrapper.merged:
+        return []
+    return [name for name in wrapper.active_adapters if name in wrapper.lora_A]
+
+
+def _live_factors(site: _Site, module: torch.nn.Module) -> dict[str, Factors]:
+    """Several active adapters add up, as one whose rank is the sum of theirs."""
+    parts: dict[str, list[Factors]] = {}
+    for wrapper in site.wrappers:
+        for name in _unmerged_adapters(wrapper):
+            a, b = (side[name].weight.detach().float() for side in (wrapper.lora_A, wrapper.lora_B))
+            stacked, layout = Factors(a, b * wrapper.scaling[name]), site.architecture.layout
+            for key, one in unstack_factors(
+                wrapper.parameter_name, stacked, module, layout
+            ).items():
+                parts.setdefault(key, []).append(one)
+    return {
+        key: Factors(torch.cat([a for a, _ in each], 1), torch.cat([b for _, b in each], 2))
+        for key, each in parts.items()
     }
-    return hosted, tensors
+
+
+def _refuse_to_unmerge() -> NoReturn:
+    raise MoEError(
+        "patch fixed the experts' adapter; to change or disable it, load the model again"
+    )
+
+
+def _build(
+    host: Any, config: JsonConfig, site: _Site, request: Request, *, rehearsal: bool = False
+) -> MoE:
+    module, architecture = host.get_submodule(site.path), site.architecture
+    prefix = site.path.replace(".base_layer", "") + "."
+    if architecture.layout.call is None:
+        hosted, prefix = {}, prefix.removesuffix("experts.")
+        inside = {f"experts.{name}": one for name, one in expert_weights(module).items()}
+    else:
+        kept = _kept_modules(module, architecture)
+        hosted = {role: module.get_submodule(name) for role, name in kept.items()}
+        state = module.state_dict().items()
+        inside = {name: one for name, one in state if name.partition(".")[0] not in kept.values()}
+    tensors = {prefix + name: tensor for name, tensor in inside.items()}
+    routed = (tensor for name, tensor in inside.items() if name.startswith("experts."))
+    largest = max(routed, key=torch.Tensor.numel)
+    is_packed = not largest.is_floating_point() or largest.element_size() == 1
+    dtype = _activation_dtype(host) if is_packed else largest.dtype
+    request = dataclasses.replace(request, device=largest.device, dtype=dtype)
+    if rehearsal:
+        _require_values(tensors, finite=request.quantize is not None)
+    dialect, lora = find_dialect(config) if is_packed else None, _live_factors(site, module)
+
+    def build(request: Request) -> MoE:
+        block = Modules(tensors, ((name, name.removeprefix(prefix)) for name in tensors), prefix)
+        return build_layer(block, architecture, dialect, site.index, request, hosted, lora=lora)
+
+    if not rehearsal:
+        return build(request)
+    if is_packed and not lora:  # whose scales are checked where they lie
+        build(dataclasses.replace(request, quantize=None, parallel=None))
+    tensors = {name: tensor.to("meta") for name, tensor in tensors.items()}
+    outline = build(dataclasses.replace(request, device=torch.device("meta"), parallel=None))
+    _require_backend(outline, request.device)
+    return outline
+
+
+def _require_backend(layer: MoE, device: torch.device) -> None:
+    description = held_description(layer.experts)
+    try:
+        choose(description, device)
+    except MoEError:
+        if device.type != "cpu" or not torch.cuda.is_available():
+            raise
+        choose(description, torch.device("cuda", torch.cuda.current_device()))  # it may yet move
 
 
 def _require_values(tensors: dict[str, torch.Tensor], *, finite: bool) -> None:

@@ -5,10 +5,11 @@ import math
 
 import torch
 
+from moekit.checkpoints.architecture import Architecture
 from moekit.checkpoints.dialects import find_scheme
 from moekit.checkpoints.dialects.scheme import Dialect, Scheme
-from moekit.checkpoints.families import Architecture
 from moekit.checkpoints.matrices import read_weight
+from moekit.checkpoints.stacking import as_stacked
 from moekit.checkpoints.stored import DATA_PARTS, Modules, Stored
 from moekit.errors import FLOAT_DTYPES, MoEError
 from moekit.formats.format import GROUP_SIZES, Format
@@ -94,11 +95,13 @@ class Stacked(Projection):
         self, block: Modules, architecture: Architecture, dialect: Dialect | None, name: str
     ) -> None:
         layout, experts = architecture.layout, architecture.num_experts
-        stored = block.get(*(layout.stacked_down if name == "down" else layout.stacked_gate_up))
+        is_apart = name != "down" and layout.gated and layout.stacked_apart[0] in block
+        names = (layout.stacked_apart[name == "up"],) if is_apart else layout.stacked_gate_up
+        stored = block.get(*(layout.stacked_down if name == "down" else names))
         self.stored = stored = stored.viewed(_untransposed) if layout.transposed else stored
         rows, columns = architecture.shape(name)
         self.rows = slice(None)
-        if layout.gated and name != "down":
+        if layout.gated and name != "down" and not is_apart:
             self.rows = gate_up_rows(rows, interleaved=layout.interleaved)[name == "up"]
             rows *= 2
         if "scales" in stored.names:
@@ -127,6 +130,7 @@ def find_projections(
     layout = architecture.layout
     is_stacked = any(name in block for name in (*layout.stacked_gate_up, *layout.stacked_down))
     kind = Stacked if is_stacked else Separate
+    architecture = as_stacked(block, architecture) if is_stacked else architecture
     return {name: kind(block, architecture, dialect, name) for name in layout.projections}
 
 

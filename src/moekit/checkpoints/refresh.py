@@ -6,8 +6,8 @@ from typing import Self
 
 import torch
 
+from moekit.checkpoints.architecture import Architecture
 from moekit.checkpoints.dialects.scheme import Dialect
-from moekit.checkpoints.families import Architecture
 from moekit.checkpoints.projections import find_projections
 from moekit.checkpoints.routed import LoadPlan, build_experts
 from moekit.checkpoints.stored import Modules
@@ -27,6 +27,7 @@ class Refresh:
     prefix: str
     plan: LoadPlan
     entries: frozenset[str]
+    has_merged_adapter: bool = False
 
     @classmethod
     def of(
@@ -53,13 +54,23 @@ class Refresh:
         for name, tensor in tensors.items():
             require_instance("a tensor's name", name, str)
             require_instance(f"tensor {name}", tensor, torch.Tensor)
-        block = Modules(tensors, ((name, self._inside(name)) for name in tensors), self.prefix)
+        if self.has_merged_adapter:
+            raise MoEError(
+                f"an adapter is merged into the weights of {self.prefix}*, and new ones would drop "
+                "it; load the model without the adapter, and pass merged weights"
+            )
+        names = {name: self._inside(name) for name in tensors}
+        # A patched model keeps its own shared expert, where gate and up may be one tensor.
+        entries = {name: self._shared_entry(inside) for name, inside in names.items()}
+        kept = {entry: tensors[name] for name, entry in entries.items() if entry in self.entries}
+        others = (pair for pair in names.items() if entries[pair[0]] not in self.entries)
+        block = Modules(tensors, others, self.prefix)
         architecture, layout = self.architecture, self.architecture.layout
         # In fp32, since the layer may have been cast since it was loaded.
-        state = read_surroundings(
+        state = kept | read_surroundings(
             block, architecture, self.dialect, self.index, torch.float32, required=()
         )
-        routed = ("experts.", *layout.stacked_gate_up, *layout.stacked_down)
+        routed = ("experts.", *layout.stacked_apart, *layout.stacked_gate_up, *layout.stacked_down)
         if any(name.startswith(routed) for name in block.stored):
             state |= self._experts(block)
         block.require_all_used()
@@ -70,6 +81,11 @@ class Refresh:
         if place is not None and place[0] != self.index:
             raise MoEError(f"tensor {name} is layer {place[0]}'s; expected those of {self.prefix}*")
         return name if place is None else place[1]
+
+    def _shared_entry(self, inside: str) -> str | None:
+        module, _, rest = inside.partition(".")
+        is_fused = module in self.architecture.layout.shared and rest == "gate_up_proj.weight"
+        return f"shared.{rest}" if is_fused else None
 
     def _experts(self, block: Modules) -> State:
         """All of them or none, so that a lost tensor cannot leave one expert stale."""

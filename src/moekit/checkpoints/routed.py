@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from moekit.checkpoints.families import Architecture
+from moekit.checkpoints.architecture import Architecture
+from moekit.checkpoints.lora import ExpertFactors, adapted_experts
 from moekit.checkpoints.matrices import check_matrix
 from moekit.checkpoints.projections import Projection
 from moekit.errors import MoEError
@@ -74,6 +75,7 @@ def build_experts(
     device: torch.device,
     *,
     borrow: bool = False,
+    lora: ExpertFactors | None = None,
 ) -> Experts:
     """With `borrow`, weights that need no change are views of the stored ones."""
     arguments: dict[str, Any] = {}
@@ -89,12 +91,12 @@ def build_experts(
         arguments["down_input_scale"] = projections["down"].input_scale(device)
     if architecture.layout.biases:
         arguments |= read_biases(projections, plan, device)
-    return Experts(
-        **arguments,
-        activation=architecture.activation,
-        weight_on_input=architecture.layout.weight_on_input,
-        options=plan.options,
-    )
+    arguments |= {
+        "activation": architecture.activation,
+        "weight_on_input": architecture.layout.weight_on_input,
+        "options": plan.options,
+    }
+    return adapted_experts(arguments, lora, plan.share) if lora else Experts(**arguments)
 
 
 def read_biases(

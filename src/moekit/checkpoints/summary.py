@@ -55,7 +55,9 @@ def summarize(model: Model, request: Request, device: torch.device) -> dict[str,
         "latent_size": architecture.latent_size,
         "activation": architecture.activation.kind,
         "gated": architecture.layout.gated,
-        "scoring": architecture.rule.get("scoring", "softmax"),
+        "scoring": architecture.rule.get(
+            "scoring", "softmax" if architecture.layout.router else "host"
+        ),
         "dialect": None if model.dialect is None else model.dialect.name,
         "dtype": dtype_name(request.dtype),
         "format": ", ".join(dict.fromkeys(kind["format"] for kind in kinds.values())),

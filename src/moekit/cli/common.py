@@ -13,15 +13,10 @@ import torch
 import typer
 from rich.console import Console
 
+from moekit.checkpoints.hosts import find_host, import_transformers, one_line
 from moekit.checkpoints.hub import small_files
 from moekit.checkpoints.layers import Model, Request, as_device, weight_format
-from moekit.checkpoints.models import (
-    Progress,
-    build_model,
-    host_config,
-    import_transformers,
-    one_line,
-)
+from moekit.checkpoints.models import Progress, build_model
 from moekit.errors import MoEError
 from moekit.formats.format import WEIGHT_FORMATS
 from moekit.options import Options
@@ -91,7 +86,7 @@ def load_tokenizer(model: Model) -> Any:
     try:
         with _without_byte_order_marks(folder) as clean:
             return transformers.AutoTokenizer.from_pretrained(
-                clean, config=host_config(model), trust_remote_code=False
+                clean, config=find_host(model.tensors.config)[1], trust_remote_code=False
             )
     except MoEError:
         raise

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from moekit.checkpoints.models import import_transformers
+from moekit.checkpoints.hosts import import_transformers
 from moekit.cli import common
 from moekit.errors import MoEError
 from moekit.experts import Experts, backend_of

@@ -10,12 +10,12 @@ import torch
 
 from moekit.backends.interface import Backend, Description
 from moekit.backends.tracing import TracedBackend
+from moekit.checkpoints.gates import Gate, recognise
 from moekit.errors import MoEError
 from moekit.experts import Experts
 from moekit.explanation import explain
 from moekit.inference import without_backward
 from moekit.integrations.borrowing import Loan
-from moekit.integrations.transformers.gates import Gate, recognise
 from moekit.integrations.transformers.weights import Tensors, arguments, scales_to_widen, tensors_of
 from moekit.options import Options
 from moekit.route_outputs import transform_and_sum
