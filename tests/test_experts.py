@@ -287,8 +287,8 @@ def test_a_call_refuses_and_names_the_cause(x, routing, message):
 
 
 def test_a_named_backend_that_declines_raises_with_its_reason():
-    experts = Experts(up=UP, down=DOWN, options=Options(backend="cpu", batch_invariant=True))
-    with pytest.raises(MoEError, match=r"backend 'cpu' cannot run .* not batch invariant"):
+    experts = Experts(up=DOWN.mT, down=DOWN, options=Options(backend="cpu", batch_invariant=True))
+    with pytest.raises(MoEError, match=r"backend 'cpu' cannot run .* batch invariant"):
         experts(X, ROUTING)
 
 

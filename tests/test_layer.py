@@ -210,9 +210,10 @@ def test_a_refused_update_changes_nothing(name, tensor, message):
 
 
 def test_explain_names_the_backend_and_why_another_declined():
-    layer = MoE(Router(4, 2), build("auto", random_weights(format="mxfp4"), batch_invariant=True))
+    weights = random_weights(format="mxfp4") | {"down": random_weights()["down"].mT}
+    layer = MoE(Router(4, 2), build("auto", weights, batch_invariant=True))
     text = str(moekit.explain(layer))
-    assert "mxfp4" in text and "backend: reference" in text and "cpu declined: BLAS" in text
+    assert "mxfp4" in text and "backend: reference" in text and "cpu declined: only" in text
 
 
 X = torch.ones(2, 128, dtype=torch.bfloat16)

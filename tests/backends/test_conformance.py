@@ -19,7 +19,7 @@ NEED_CUDA = {"serving/graph-replay", "serving/workspace"}
 
 @pytest.mark.parametrize(
     ("backend", "declined"),
-    [("reference", NEED_CUDA), ("cpu", {*NEED_CUDA, "serving/batch-invariance"})],
+    [("reference", NEED_CUDA), ("cpu", NEED_CUDA)],
     ids=["reference", "cpu"],
 )
 def test_the_built_in_backends_pass(backend, declined):

@@ -40,8 +40,15 @@ def install(tmp_path, monkeypatch):
 SOURCE = "from tests.backends.test_registration import Sevens"
 
 
+def transposed_weights():
+    """The CPU backend declines `batch_invariant` for these."""
+    return {name: weight.mT for name, weight in random_weights().items()}
+
+
 def runs_sevens(backend, **keywords):
-    output = build(backend, random_weights(), **keywords)(random_rows(2), random_routing(2, 4, 2))
+    output = build(backend, transposed_weights(), **keywords)(
+        random_rows(2), random_routing(2, 4, 2)
+    )
     return bool((output == 7).all())
 
 
@@ -75,7 +82,7 @@ def test_a_misspelt_name_is_matched_against_installed_ones(install):
 )
 def test_a_broken_package_fails_only_those_who_name_it(install, name, source, reason):
     install(name, source)
-    assert f"{name} declined" in explain(build("auto", random_weights(), batch_invariant=True))
+    assert f"{name} declined" in explain(build("auto", transposed_weights(), batch_invariant=True))
     with pytest.raises(MoEError, match=reason):
         runs_sevens(name)
 

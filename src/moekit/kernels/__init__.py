@@ -1,1 +1,1 @@
-"""Triton and Gluon kernels: no policy and no validation. Importing them needs Triton."""
+"""Kernels, with no policy and no validation. All but those in `cpu` need Triton."""

@@ -1,4 +1,4 @@
-"""Experts on the CPU: routes are grouped by expert, so each matrix is read once."""
+"""Experts in PyTorch's operators. Routes are grouped by expert, so each matrix is read once."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -6,9 +6,8 @@ from collections.abc import Iterator
 import torch
 
 from moekit.activation import activate
-from moekit.backends.chunks import in_chunks, tokens_per_chunk
-from moekit.backends.cpu_products import PIECE, Batch, Projection
-from moekit.backends.interface import Backend, Description, Rows
+from moekit.backends.cpu.products import PIECE, Batch, Projection
+from moekit.backends.interface import Description, Rows
 from moekit.backends.rounding import hidden_values, input_values
 from moekit.formats.gate_up import join_gate_up, split_gate_up
 from moekit.formats.tensors import has_tensor_scale
@@ -20,45 +19,31 @@ from moekit.routing import Routing
 BATCH_ROUTES = 128
 
 
-class CpuBackend(Backend):
-    name = "cpu"
-
+class TorchExperts:
     def __init__(self, description: Description) -> None:
-        super().__init__(description)
+        self.description = description
         gate, up = description.gate, description.up
         joined, self._interleaved = join_gate_up(gate, up) or (None, False)
         inward = (gate, up) if joined is None else (joined,)
         self._inward = [Projection(weight) for weight in inward if weight is not None]
         self._down = Projection(description.down)
 
-    @classmethod
-    def declines(cls, description: Description, device: torch.device) -> str | None:
-        if device.type != "cpu":
-            return f"the weights are on {device}"
-        if description.options.batch_invariant:
-            return "BLAS orders its sums by the number of rows, so it is not batch invariant"
-        return None
-
     def run(self, x: Rows, routing: Routing) -> torch.Tensor:
         if x.shape[0] == 1 and isinstance(x, torch.Tensor):
             if (output := self._one_token(x, routing)) is not None:
                 return output
-        return in_chunks(self._sum, x, routing, self._chunk(routing.ids.shape[1]))
+        return self._sum(x, routing)
 
-    def routes(self, x: Rows, routing: Routing) -> torch.Tensor:
-        return in_chunks(self._scatter, x, routing, self._chunk(routing.ids.shape[1]))
-
-    def workspace_bytes(self, tokens: int, top_k: int) -> int:
-        widest = max(self.description.hidden_size, self.description.intermediate_size)
-        piece = 16 * max(PIECE, 128 * widest)
-        return min(tokens, self._chunk(top_k)) * self._bytes_per_token(top_k) + piece
-
-    def _bytes_per_token(self, top_k: int) -> int:
+    def bytes_per_token(self, top_k: int) -> int:
         layer = self.description
         return 4 * ((4 * top_k + 6) * layer.hidden_size + 10 * top_k * layer.intermediate_size)
 
-    def _chunk(self, top_k: int) -> int:
-        return tokens_per_chunk(self._bytes_per_token(top_k))
+    def fixed_bytes(self) -> int:
+        widest = max(self.description.hidden_size, self.description.intermediate_size)
+        return 16 * max(PIECE, 128 * widest)
+
+    def describe(self) -> str:
+        return "PyTorch's operators"
 
     def _one_token(self, x: torch.Tensor, routing: Routing) -> torch.Tensor | None:
         """Decode without grouping and scattering, a tenth of its time, where neither is needed."""
@@ -80,7 +65,7 @@ class CpuBackend(Backend):
             total.index_add_(0, tokens, outputs)
         return total.to(x.dtype)
 
-    def _scatter(self, x: Rows, routing: Routing) -> torch.Tensor:
+    def routes(self, x: Rows, routing: Routing) -> torch.Tensor:
         routes = torch.zeros(*routing.ids.shape, x.shape[1], dtype=x.dtype, device="cpu")
         for slots, _, outputs in self._outputs(x, routing):
             routes.flatten(0, 1).index_copy_(0, slots, outputs.to(x.dtype))
