@@ -22,7 +22,7 @@ from moekit.checkpoints.families import (
 )
 from moekit.checkpoints.generic import describe_checkpoint
 from moekit.checkpoints.lora import ExpertFactors, LoraExperts
-from moekit.checkpoints.projections import Projection, find_projections
+from moekit.checkpoints.projections import StoredProjection, find_projections
 from moekit.checkpoints.refresh import Refresh
 from moekit.checkpoints.routed import LoadPlan, build_experts, make_plan
 from moekit.checkpoints.source import Checkpoint, Source
@@ -251,7 +251,7 @@ def build_layer(
 
 
 def _find_share(
-    projections: dict[str, Projection],
+    projections: dict[str, StoredProjection],
     architecture: Architecture,
     plan: LoadPlan,
     parallel: Parallel | None,

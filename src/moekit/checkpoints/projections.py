@@ -19,7 +19,7 @@ from moekit.formats.tensors import QuantizedWeight, static_scale
 from moekit.formats.weights import ROWS, Weight, alignment, select_experts
 
 
-class Projection(abc.ABC):
+class StoredProjection(abc.ABC):
     """One projection of every expert. Building it checks every name, dtype and shape.
 
     Attributes:
@@ -52,7 +52,7 @@ class Projection(abc.ABC):
         return torch.stack(scales).max()
 
 
-class Separate(Projection):
+class Separate(StoredProjection):
     """A module for each expert."""
 
     def __init__(
@@ -88,7 +88,7 @@ class Separate(Projection):
         return torch.stack([stored["bias"] for stored, _ in self.modules])
 
 
-class Stacked(Projection):
+class Stacked(StoredProjection):
     """One tensor for all experts, which gate and up share."""
 
     def __init__(
@@ -126,7 +126,7 @@ class Stacked(Projection):
 
 def find_projections(
     block: Modules, architecture: Architecture, dialect: Dialect | None
-) -> dict[str, Projection]:
+) -> dict[str, StoredProjection]:
     layout = architecture.layout
     is_stacked = any(name in block for name in (*layout.stacked_gate_up, *layout.stacked_down))
     kind = Stacked if is_stacked else Separate

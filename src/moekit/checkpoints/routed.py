@@ -10,7 +10,7 @@ import torch
 from moekit.checkpoints.architecture import Architecture
 from moekit.checkpoints.lora import ExpertFactors, adapted_experts
 from moekit.checkpoints.matrices import check_matrix
-from moekit.checkpoints.projections import Projection
+from moekit.checkpoints.projections import StoredProjection
 from moekit.errors import MoEError
 from moekit.experts import Experts
 from moekit.formats.codec import Parts
@@ -39,7 +39,10 @@ class LoadPlan:
 
 
 def make_plan(
-    projections: dict[str, Projection], dtype: torch.dtype, wanted: Format | None, options: Options
+    projections: dict[str, StoredProjection],
+    dtype: torch.dtype,
+    wanted: Format | None,
+    options: Options,
 ) -> LoadPlan:
     formats: dict[str, Format | None] = {}
     inputs: set[str] = set()
@@ -69,7 +72,7 @@ def make_plan(
 
 
 def build_experts(
-    projections: dict[str, Projection],
+    projections: dict[str, StoredProjection],
     architecture: Architecture,
     plan: LoadPlan,
     device: torch.device,
@@ -100,7 +103,7 @@ def build_experts(
 
 
 def read_biases(
-    projections: dict[str, Projection], plan: LoadPlan, device: torch.device
+    projections: dict[str, StoredProjection], plan: LoadPlan, device: torch.device
 ) -> dict[str, torch.Tensor]:
     biases = {}
     for name, projection in projections.items():
@@ -114,7 +117,7 @@ def read_biases(
 
 
 def read_matrix(
-    projection: Projection, name: str, expert: int, plan: LoadPlan, device: torch.device
+    projection: StoredProjection, name: str, expert: int, plan: LoadPlan, device: torch.device
 ) -> Weight:
     """One expert's matrix, checked, and cut and converted as planned."""
     stored, format = projection.modules[expert][0], plan.formats[name]
@@ -140,7 +143,7 @@ def read_matrix(
         raise MoEError(f"{stored.name}, expert {expert}: {error}") from None
 
 
-def _stack(projection: Projection, name: str, plan: LoadPlan, device: torch.device) -> Weight:
+def _stack(projection: StoredProjection, name: str, plan: LoadPlan, device: torch.device) -> Weight:
     experts = range(len(projection.modules)) if plan.share is None else plan.share.experts
     stacked: dict[str, torch.Tensor] = {}
     for slot, expert in enumerate(experts[:1] if device.type == "meta" else experts):

@@ -15,7 +15,7 @@ from moekit.formats.weights import Weight
 
 
 @dataclass(frozen=True, kw_only=True)
-class Words(Scheme):
+class AwqScheme(Scheme):
     group: int
 
     def read(self, stored: Stored) -> Weight:
@@ -46,7 +46,7 @@ class Awq(Dialect):
         for key in ("version", "format"):
             if config.text(key, "gemm").lower() != "gemm":
                 raise config.refusal(key, "gemm")
-        self.words = Words(Format("int4"), group=group_size(config))
+        self.words = AwqScheme(Format("int4"), group=group_size(config))
 
     def scheme(self, stored: Stored) -> Scheme | None:
         ignored = self.config.sequence("modules_to_not_convert", str)

@@ -17,7 +17,7 @@ class BlockScheme(Scheme):
         return stored.spelling("weight_scale_inv", super().scale_part(stored))
 
 
-class Fp8(Dialect):
+class Fp8Dialect(Dialect):
     methods = ("fp8",)
 
     def __init__(self, config: JsonConfig) -> None:

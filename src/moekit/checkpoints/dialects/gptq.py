@@ -15,7 +15,7 @@ from moekit.formats.weights import Weight
 
 
 @dataclass(frozen=True, kw_only=True)
-class Words(Scheme):
+class GptqScheme(Scheme):
     group: int
     symmetric: bool
     reordered: bool
@@ -84,7 +84,7 @@ def _scheme(config: JsonConfig) -> Scheme:
     version = config.text("checkpoint_format", config.text("format", "gptq"))
     require_choice(f"{config.origin}: checkpoint_format", version, ("gptq", "gptq_v2"))
     group = group_size(config)
-    return Words(
+    return GptqScheme(
         Format("int4"),
         group=group,
         symmetric=config.flag("sym", True),

@@ -14,7 +14,7 @@ class Blocks(Scheme):
         return packed(stored, self.format, blocks.flatten(-2), stored.take("scales"))
 
 
-class Mxfp4(Dialect):
+class Mxfp4Dialect(Dialect):
     methods = ("mxfp4", "gpt_oss_mxfp4")
 
     def scheme(self, stored: Stored) -> Scheme | None:

@@ -6,7 +6,7 @@ from moekit.checkpoints.stored import Stored
 from moekit.formats.format import Format
 
 
-class Mxfp8(Dialect):
+class Mxfp8Dialect(Dialect):
     methods = ("mxfp8",)
 
     def scheme(self, stored: Stored) -> Scheme | None:
