@@ -169,13 +169,70 @@ def test_gptq_bytes_run_along_the_inputs(tmp_path):
     assert row[7::32].tolist() == [7, 14, 28, 56]
 
 
-@pytest.mark.parametrize(("version", "offset"), [("gptq", 1), ("gptq_v2", 0)])
-def test_gptq_zero_points_run_along_the_outputs_and_are_stored_minus_one(version, offset, tmp_path):
+@pytest.mark.parametrize(("version", "offset"), [("gptq", 0x11111111), ("gptq_v2", 0)])
+def test_gptq_zero_points_run_along_the_outputs_and_borrow_in_version_1(version, offset, tmp_path):
     settings = {**GPTQ, "sym": False, "checkpoint_format": version}
-    column = expert_values(worked_example(tmp_path, settings, gptq_parts(0xF6543210)))["up"][
-        0, :, 0
-    ]
-    assert column[:8].tolist() == [-zero - offset for zero in (0, 1, 2, 3, 4, 5, 6, 15)]
+    layer = worked_example(tmp_path, settings, gptq_parts((0x0F300880 - offset) % 2**32))
+    assert expert_values(layer)["up"][0, :8, 0].tolist() == [0, -8, -8, 0, 0, -3, -15, 0]
+
+
+@pytest.mark.parametrize("zeros", [0x77777777, 0x88888888])
+@pytest.mark.parametrize("version", ["gptq", "gptq_v2"])
+def test_symmetric_gptq_may_store_its_zero_points_either_way(version, zeros, tmp_path):
+    layer = worked_example(tmp_path, {**GPTQ, "checkpoint_format": version}, gptq_parts(zeros))
+    assert expert_values(layer)["up"][0, 3, :4].tolist() == [-8, -7, -6, -2]
+
+
+def gptq_int8_parts(zeros):
+    return gptq_parts(0) | {"qweight": words(0xFF817F00, 32, 128), "qzeros": words(zeros, 4, 32)}
+
+
+def test_gptq_int8_stays_packed_in_its_groups(tmp_path):
+    layer = worked_example(tmp_path, {**GPTQ, "bits": 8}, gptq_int8_parts(0x7F7F7F7F))
+    row = expert_values(layer)["up"][0, 3]
+    assert format_of(layer) == Format("int8", group=32)
+    assert row[:4].tolist() == [-128, -1, 1, 127] and row[2::32].tolist() == [1, 2, 4, 8]
+
+
+def test_int8_with_zero_points_is_unpacked_with_a_warning(tmp_path):
+    parts = gptq_int8_parts(0xFF800200 - 0x01010101)
+    with pytest.warns(UserWarning, match="INT8 with zero points"):
+        layer = worked_example(tmp_path, {**GPTQ, "bits": 8, "sym": False}, parts)
+    assert expert_values(layer)["up"][0, :4, 0].tolist() == [0, -2, -128, -255]
+
+
+def test_desc_act_with_groups_in_order_stays_packed(tmp_path):
+    layer = worked_example(tmp_path, {**GPTQ, "desc_act": True}, gptq_parts(0x77777777))
+    assert format_of(layer) == Format("int4", group=32)
+    assert expert_values(layer)["up"][0, 3, 7::32].tolist() == [7, 14, 28, 56]
+    assert format_of(moekit.load_layer(tmp_path, 0, device="meta")) == format_of(layer)
+
+
+@pytest.mark.filterwarnings("ignore:some experts are unpacked")
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_compressed_tensors_is_unpacked_only_for_groups_out_of_order(shuffled, tmp_path):
+    scheme, columns = writers.scheme_of("W4A16"), torch.arange(128, dtype=torch.int32)
+    scheme.weights.group_size = 32
+    parts = {
+        "weight_packed": words(0x99999999, 128, 16),
+        "weight_scale": torch.arange(1.0, 5).repeat(128, 1),
+        "weight_g_idx": columns % 4 if shuffled else columns // 32,
+    }
+    layer = worked_example(tmp_path, writers.compressed_settings(scheme), parts)
+    assert (format_of(layer) is None) == shuffled
+    assert torch.equal(expert_values(layer)["up"][0, 5], 1.0 + parts["weight_g_idx"])
+
+
+@pytest.mark.filterwarnings("ignore:some experts are unpacked")
+@pytest.mark.parametrize("symmetric", [True, False])
+@pytest.mark.parametrize("storage", ["pack-quantized", "int-quantized"])
+def test_compressed_tensors_int8_in_groups(storage, symmetric, tmp_path):
+    scheme = writers.scheme_of("W4A16" if symmetric else "W4A16_ASYM")
+    scheme.format, scheme.weights.num_bits, scheme.weights.group_size = storage, 8, 64
+    parts, values = writers.compress(torch.randn(128, 128) + 0.5, scheme)
+    layer = worked_example(tmp_path, writers.compressed_settings(scheme), parts)
+    assert format_of(layer) == (Format("int8", group=64) if symmetric else None)
+    assert torch.equal(expert_values(layer)["down"][0], values)
 
 
 def test_gptq_with_one_group_a_row_stays_packed(tmp_path):
@@ -195,7 +252,7 @@ def test_gptq_with_reordered_groups_is_unpacked_with_a_warning(tmp_path):
 
 def test_gptq_zero_points_that_contradict_the_config_are_refused(tmp_path):
     with pytest.raises(MoEError, match="qzeros holds a zero point other than 8"):
-        worked_example(tmp_path, GPTQ, gptq_parts(0x88888888))
+        worked_example(tmp_path, GPTQ, gptq_parts(0x77777677))
 
 
 @pytest.mark.parametrize(
@@ -371,7 +428,7 @@ def test_a_packed_module_on_the_ignore_list_is_refused(tmp_path):
         moekit.load_layer(tmp_path, 1)
 
 
-def test_a_weight_only_checkpoint_never_has_its_activations_rounded(tmp_path):
+def test_a_weight_only_checkpoint_never_has_its_activations_quantized(tmp_path):
     config, stored, _ = writers.compressed_qwen(tmp_path, "FP8_BLOCK")
     layer = moekit.load_layer(tiny.write_checkpoint(tmp_path, config, stored), 1)
     assert layer.experts.options.input_format == "auto"
@@ -425,7 +482,7 @@ def test_a_whole_int4_model_loads_and_is_inspected(method, tmp_path):
             parts["bias"] = torch.zeros(rows).half()  # as AutoGPTQ writes
             codes, zeros = (
                 unpack(parts["qweight"].T, range(8)).T,
-                unpack(parts["qzeros"], range(8)) + 1,
+                unpack(parts["qzeros"].long() + 0x11111111, range(8)),
             )
         else:
             codes, zeros = (

@@ -36,14 +36,17 @@ def scheme_of(preset, targets=("Linear",)):
 
 
 def compress(weight, preset):
-    """A module's tensors by part, and the values that compressed-tensors reads from them."""
-    scheme = scheme_of(preset)
+    """A module's tensors by part, and the values that compressed-tensors reads from them.
+
+    `preset` is a name, or a scheme.
+    """
+    scheme = scheme_of(preset) if isinstance(preset, str) else preset
     arguments, (rows, columns) = scheme.weights, weight.shape
     height = {"tensor": rows, "block": 128}.get(arguments.strategy, 1)
     width = 128 if arguments.strategy == "block" else arguments.group_size or columns
     groups = weight.unflatten(1, (-1, width)).unflatten(0, (-1, height))
     state = {"weight": weight}
-    if preset.startswith("NVFP4"):
+    if arguments.strategy == "tensor_group":
         state["weight_global_scale"] = generate_gparam(weight.min(), weight.max())
     state["weight_scale"], state["weight_zero_point"] = calculate_qparams(
         groups.amin((1, 3)), groups.amax((1, 3)), arguments, state.get("weight_global_scale")

@@ -12,6 +12,7 @@ from moekit.checkpoints.matrices import read_weight
 from moekit.checkpoints.stacking import as_stacked
 from moekit.checkpoints.stored import DATA_PARTS, Modules, Stored
 from moekit.errors import FLOAT_DTYPES, MoEError
+from moekit.formats.codec import SMALLEST_NORMAL
 from moekit.formats.format import GROUP_SIZES, Format
 from moekit.formats.gate_up import gate_up_rows, take_rows
 from moekit.formats.groups import count_groups
@@ -43,13 +44,19 @@ class StoredProjection(abc.ABC):
         return None
 
     def input_scale(self, device: torch.device) -> torch.Tensor:
-        """The largest static scale of any expert, so that all ranks round alike."""
+        """The largest static scale of any expert, so that all ranks quantize alike."""
+        return torch.stack([static_scale(*one, device) for one in self._input_scales()]).max()
+
+    def has_sound_input_scales(self) -> bool:
+        """Calibration leaves a dead scale on an expert that no token reached."""
+        return all(
+            scale.is_meta or (scale.isfinite() & (scale >= SMALLEST_NORMAL)).all()
+            for _, scale in self._input_scales()
+        )
+
+    def _input_scales(self) -> list[tuple[str, torch.Tensor]]:
         distinct = {stored.name: (stored, scheme) for stored, scheme in self.modules if scheme}
-        scales = [
-            static_scale(*scheme.input_scale(stored), device)
-            for stored, scheme in distinct.values()
-        ]
-        return torch.stack(scales).max()
+        return [scheme.input_scale(stored) for stored, scheme in distinct.values()]
 
 
 class Separate(StoredProjection):
@@ -71,9 +78,7 @@ class Separate(StoredProjection):
             outline = stored.headers()
             outline.take(stored.spelling(data, *DATA_PARTS))
             scheme = find_scheme(dialect, outline)
-            tensors = ((part, outline[part]) for part in sorted(stored.names))
-            look = (scheme, *((part, tensor.dtype, tensor.shape) for part, tensor in tensors))
-            if look not in checked:
+            if (look := (scheme, stored.outline())) not in checked:
                 self.headers.append(read_weight(outline, scheme, self.shape))
                 if layout.biases:
                     outline.take("bias", FLOAT_DTYPES, self.shape[:1])

@@ -53,8 +53,8 @@ def make_plan(
         formats |= dict.fromkeys(names, wanted or kept)
         if (wanted or kept) is None and any(scheme for _, scheme in modules):
             warnings.warn(
-                "some experts are unpacked, because they mix formats within a projection or "
-                "reorder their groups; pass quantize= to pack them again",
+                "some experts are unpacked, because they mix formats within a projection, reorder "
+                "their groups or are INT8 with zero points; pass quantize= to pack them again",
                 stacklevel=2,
             )
         if (wanted or kept) is not None:
@@ -68,6 +68,8 @@ def make_plan(
     # Calibration leaves unreached experts with dead scales: read only those that will be used.
     rounding = "fp8-tensor" if options.input_format == "auto" else options.input_format
     static = inputs == {rounding} and rounding != "none" and all(formats.values())
+    if static and options.input_format == "auto":
+        static = all(projection.has_sound_input_scales() for projection in projections.values())
     return LoadPlan(formats, dtype, options, static)
 
 

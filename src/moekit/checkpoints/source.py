@@ -4,6 +4,7 @@ Tensors are views of memory-mapped files: only what is copied out of them is rea
 """
 
 import os
+import re
 import warnings
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
@@ -23,6 +24,11 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 # Reopening a file parses its whole header, so files stay mapped until this much has been read.
 _RELEASE_BYTES = 64 << 20
+# Prediction layers and other modalities. A flaw in them matters only to a caller who reads them.
+_SPARE = re.compile(
+    r"(?:^|\.)(?:mtp|nextn|visual|(?:mtp|vision|audio)_\w+|multi_modal_projector)\."
+)
+_LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
 
 _DTYPES = {
     "BOOL": torch.bool,
@@ -65,6 +71,7 @@ class Checkpoint(Mapping[str, torch.Tensor]):
         self._headers_only = headers_only
         self._open: dict[str, Any] = {}
         self._bytes_read = 0
+        self._lost: dict[str, str] = {}  # spare tensors that cannot be read, and why
         self._unchecked: dict[str, set[str]] = {}  # what the index says that each shard holds
         file = self._weights_file()
         if file.endswith(".json"):
@@ -75,10 +82,14 @@ class Checkpoint(Mapping[str, torch.Tensor]):
             self._shards = dict.fromkeys(self._file(file).keys(), file)
 
     def __getitem__(self, name: str) -> torch.Tensor:
-        if self._headers_only:
+        return self.header(name) if self._headers_only else self.read(name)
+
+    def read(self, name: str) -> torch.Tensor:
+        """Even with `headers_only`, unless its shard is still on the hub."""
+        if isinstance(file := self._file_of(name), dict):
             return self.header(name)
         try:
-            tensor: torch.Tensor = self._file_of(name).get_tensor(name)
+            tensor: torch.Tensor = file.get_tensor(name)
         except (SafetensorError, RuntimeError) as error:
             path = self.folder / self._shards[name]
             raise MoEError(f"cannot read tensor {name} of {path}: {error}") from None
@@ -114,10 +125,21 @@ class Checkpoint(Mapping[str, torch.Tensor]):
         following = (names[at] for at in range(bisect_left(names, prefix), len(names)))
         return list(takewhile(lambda name: name.startswith(prefix), following))
 
-    def check_shards(self) -> None:
-        """Refuse a missing or truncated shard now, not an hour into a load."""
-        for shard in list(self._unchecked):
-            self._check_listing(shard)
+    def check_shards(self, *, spare: bool = False) -> None:
+        """Refuse a missing or truncated shard now, not an hour into a load.
+
+        A shard of spare tensors alone is opened only with `spare`. If it cannot be, or its index
+        is wrong about such tensors, the mapping becomes what is really there.
+        """
+        for shard, names in list(self._unchecked.items()):
+            if not all(map(self._is_spare, names)):
+                self._check_listing(shard)
+            elif spare:
+                try:
+                    self._check_listing(shard)
+                except MoEError as error:
+                    warnings.warn(f"{error}. The language model does not need it", stacklevel=2)
+                    self._relist(shard, set(), str(error))
 
     def release(self) -> None:
         """Unmap the files, so that the pages read so far stop counting as this process's memory."""
@@ -170,21 +192,42 @@ class Checkpoint(Mapping[str, torch.Tensor]):
                 accepted.add(shard)
         return shards
 
+    def _is_spare(self, name: str) -> bool:
+        if _SPARE.search(name):
+            return True
+        # DeepSeek and GLM number their prediction layers on from the model's own.
+        layer = _LAYER.search(name)
+        return layer is not None and int(layer[1]) in self._prediction_layers
+
+    @cached_property
+    def _prediction_layers(self) -> range:
+        text = self.config.section("text_config") if self.config.get("text_config") else self.config
+        first, count = text.get("num_hidden_layers"), text.get("num_nextn_predict_layers")
+        return range(first, first + count) if type(first) is type(count) is int else range(0)
+
     def _check_listing(self, shard: str) -> None:
-        held = set(self._file(shard).keys())
-        if missing := self._unchecked[shard] - held:
-            raise MoEError(f"tensor {min(missing)} is missing from {self.folder / shard}")
-        if extra := [name for name in held if name not in self._shards]:
-            raise MoEError(
-                f"{self.folder / shard} holds tensor {min(extra)}, which its index lacks"
-            )
-        del self._unchecked[shard]
+        path, listed = self.folder / shard, self._unchecked[shard]
+        held = {name for name in self._file(shard).keys() if self._shards.get(name, shard) == shard}
+        if missing := [name for name in listed - held if not self._is_spare(name)]:
+            raise MoEError(f"tensor {min(missing)} is missing from {path}")
+        if extra := [name for name in held - listed if not self._is_spare(name)]:
+            raise MoEError(f"{path} holds tensor {min(extra)}, which its index lacks")
+        self._relist(shard, held, f"it is missing from {path}")
+
+    def _relist(self, shard: str, held: set[str], reason: str) -> None:
+        if (listed := self._unchecked.pop(shard)) != held:
+            self._lost |= dict.fromkeys(listed - held, reason)
+            # A new dictionary, since a caller may be iterating over this one.
+            kept = {name: file for name, file in self._shards.items() if name not in self._lost}
+            self._shards = kept | dict.fromkeys(sorted(held), shard)
+            vars(self).pop("_sorted_names", None)
 
     def _file_of(self, name: str) -> Any:
-        shard = self._shards[name]
-        if shard in self._unchecked:
-            self._check_listing(shard)
-        return self._file(shard)
+        if self._shards.get(name) in self._unchecked:
+            self._check_listing(self._shards[name])
+        if name in self._lost:
+            raise MoEError(f"cannot read tensor {name}: {self._lost[name]}")
+        return self._file(self._shards[name])
 
     def _file(self, shard: str) -> Any:
         if shard not in self._open:

@@ -16,6 +16,9 @@ Tensors = Mapping[str, torch.Tensor]
 _STACKED = re.compile(r"((?:.*\.)?experts\.(?:gate_up|gate|up|down)_proj)(?:[._](\w+))?")
 _PACKED_PARTS = ("weight_packed", "qweight", "blocks")
 DATA_PARTS = ("weight", *_PACKED_PARTS)
+INPUT_SCALES = ("input_scale", "activation_scale", "input_global_scale", "input_scale_2")
+# Calibration of activations in ways that moekit never quantizes them.
+_NEVER_READ = ("input_zero_point", "output_scale", "output_zero_point")
 
 
 @dataclass
@@ -53,6 +56,25 @@ class Stored:
         for view in self.views:
             tensor = view(part, tensor)
         return tensor
+
+    def values(self, part: str) -> torch.Tensor:
+        """Even after `headers`. It is on the meta device only if its file is not at hand."""
+        if part in self.names and isinstance(self.tensors, Checkpoint):
+            return self.tensors.read(self.names[part])
+        return replace(self, headers_only=False)[part]
+
+    def outline(self) -> tuple[object, ...]:
+        """Equal for modules whose tensors have the same parts, dtypes and shapes."""
+        headers = self.headers()
+        tensors = ((part, headers[part]) for part in sorted(self.names))
+        return tuple((part, tensor.dtype, tensor.shape) for part, tensor in tensors)
+
+    def drop_calibration(self) -> None:
+        """Forget the activations' scales that nothing could use, whatever they hold."""
+        if self.names.keys() & DATA_PARTS:
+            is_plain = self.names.keys() <= {"weight", "bias", *INPUT_SCALES, *_NEVER_READ}
+            for part in _NEVER_READ + INPUT_SCALES * is_plain:
+                self.names.pop(part, None)
 
     def spelling(self, *parts: str) -> str:
         """The one of `parts` that is present, or else the first."""
@@ -100,6 +122,8 @@ class Modules:
             stored = self.stored.setdefault(module, Stored(prefix + module, tensors, {}))
             if stored.names.setdefault(part, key) != key:
                 raise MoEError(f"tensor {key} repeats {stored.names[part]}; expected one of them")
+        for stored in self.stored.values():
+            stored.drop_calibration()
 
     def __contains__(self, name: str) -> bool:
         return name in self.stored

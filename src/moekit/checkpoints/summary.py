@@ -17,7 +17,7 @@ VERSION = 1  # of the summary's keys
 def summarize(model: Model, request: Request, device: torch.device) -> dict[str, Any]:
     """`model` has headers only, and `request` the meta device. `device` is where it would run."""
     architecture = model.architecture
-    model.tensors.check_shards()
+    model.tensors.check_shards(spare=True)
     kinds: dict[tuple[str, ...], dict[str, Any]] = {}
     expert_bytes = other_bytes = 0
     for index in architecture.moe_layers:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from moekit.checkpoints.config import JsonConfig, read_config
+from moekit.checkpoints.dialects.auto_round import AutoRound
 from moekit.checkpoints.dialects.awq import Awq
 from moekit.checkpoints.dialects.compressed_tensors import CompressedTensors
 from moekit.checkpoints.dialects.fp8 import Fp8Dialect
@@ -10,6 +11,7 @@ from moekit.checkpoints.dialects.gptq import Gptq
 from moekit.checkpoints.dialects.modelopt import ModelOpt
 from moekit.checkpoints.dialects.mxfp4 import Mxfp4Dialect
 from moekit.checkpoints.dialects.mxfp8 import Mxfp8Dialect
+from moekit.checkpoints.dialects.quark import Quark
 from moekit.checkpoints.dialects.scheme import Dialect, Scheme
 from moekit.checkpoints.families import text_config
 from moekit.checkpoints.stored import DATA_PARTS, Stored
@@ -17,7 +19,17 @@ from moekit.errors import MoEError, dtype_name, require_choice
 
 DIALECTS: dict[str, type[Dialect]] = {
     method: dialect
-    for dialect in (Fp8Dialect, Mxfp8Dialect, Mxfp4Dialect, ModelOpt, CompressedTensors, Gptq, Awq)
+    for dialect in (
+        Fp8Dialect,
+        Mxfp8Dialect,
+        Mxfp4Dialect,
+        ModelOpt,
+        CompressedTensors,
+        Gptq,
+        Awq,
+        AutoRound,
+        Quark,
+    )
     for method in dialect.methods
 }
 # Files in which some writers keep their settings: the dialect, and the section that has them.

@@ -3,7 +3,9 @@
 import torch
 
 from moekit.checkpoints.config import JsonConfig
-from moekit.checkpoints.dialects.scheme import Dialect, Scheme, fp8_blocks, is_listed
+from moekit.checkpoints.dialects.modelopt import TwoScales
+from moekit.checkpoints.dialects.names import ModuleList
+from moekit.checkpoints.dialects.scheme import Dialect, Scheme, fp8_blocks
 from moekit.checkpoints.stored import Stored
 from moekit.errors import require_choice
 from moekit.formats.format import Format
@@ -33,13 +35,16 @@ class Fp8Dialect(Dialect):
         self.blocks = fp8_blocks(config, "weight_block_size") if has_blocks else None
 
     def scheme(self, stored: Stored) -> Scheme | None:
-        if is_listed(stored.name, self.ignored):
+        if stored.name in self.ignored:
             return None
+        # ModelOpt converts an FP8 model's experts to NVFP4, and leaves its quant_method as it was.
+        if "weight_scale_2" in stored.names:
+            return TwoScales(Format("nvfp4"), "nvfp4")
         inputs = "fp8-tensor" if self.activations == "static" else self.activations
         if self.blocks is None:
             return Scheme(Format("fp8-tensor"), inputs)
         # DeepSeek-V4's routed experts are MXFP4 under a config that says FP8.
-        if is_listed(stored.name, ["experts"]) and stored["weight"].dtype in _BYTES:
+        if "experts" in stored.name.split(".") and stored["weight"].dtype in _BYTES:
             if self.expert_dtype != "fp8":
                 return Scheme(Format("mxfp4"), inputs)
         scheme = BlockScheme(self.blocks, inputs)
@@ -52,5 +57,6 @@ class Fp8Dialect(Dialect):
         return BlockScheme(Format(self.blocks.name, group=side, scale_type="ue8m0"), inputs)
 
 
-def ignored_modules(config: JsonConfig) -> list[str]:
-    return config.sequence("ignored_layers", str) + config.sequence("modules_to_not_convert", str)
+def ignored_modules(config: JsonConfig) -> ModuleList:
+    keys = ("ignored_layers", "modules_to_not_convert")
+    return ModuleList(entry for key in keys for entry in config.sequence(key, str))

@@ -1,7 +1,8 @@
 """NVIDIA's ModelOpt. Its NVFP4 `weight_scale_2` multiplies."""
 
 from moekit.checkpoints.config import JsonConfig
-from moekit.checkpoints.dialects.scheme import Dialect, Scheme, is_listed, packed
+from moekit.checkpoints.dialects.names import ModuleList, usual_name
+from moekit.checkpoints.dialects.scheme import Dialect, Scheme, packed
 from moekit.checkpoints.stored import Stored
 from moekit.errors import require_choice
 from moekit.formats.format import Format
@@ -41,21 +42,25 @@ class ModelOpt(Dialect):
 
     def __init__(self, config: JsonConfig) -> None:
         super().__init__(config)
-        self.ignored = config.sequence("ignore", str) + config.sequence("exclude_modules", str)
+        self.ignored = ModuleList(
+            config.sequence("ignore", str) + config.sequence("exclude_modules", str)
+        )
+        self.layers = config.section("quantized_layers")
+        self.keys = {usual_name(key): key for key in self.layers.values}
         # With no algorithm, only the attention cache was quantized.
         is_uniform = config.text("quant_algo", _MIXED).upper() != _MIXED
         self.uniform = _scheme(config) if is_uniform else None
 
     def scheme(self, stored: Stored) -> Scheme | None:
-        if is_listed(stored.name, self.ignored):
+        if stored.name in self.ignored:
             return None
         if self.uniform is not None:
             return self.uniform
         # An entry names a projection, or a module that contains it, such as all the experts.
-        layers, name = self.config.section("quantized_layers"), stored.name
-        while name and name not in layers.values:
+        name = usual_name(stored.name)
+        while name and name not in self.keys:
             name = name.rpartition(".")[0]
-        return _scheme(layers.section(name)) if name else None
+        return _scheme(self.layers.section(self.keys[name])) if name else None
 
 
 def _scheme(config: JsonConfig) -> Scheme:

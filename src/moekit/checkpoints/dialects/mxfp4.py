@@ -2,13 +2,15 @@
 
 import torch
 
-from moekit.checkpoints.dialects.scheme import Dialect, Scheme, is_listed, packed
+from moekit.checkpoints.config import JsonConfig
+from moekit.checkpoints.dialects.names import ModuleList
+from moekit.checkpoints.dialects.scheme import Dialect, Scheme, packed
 from moekit.checkpoints.stored import Stored
 from moekit.formats.format import Format
 from moekit.formats.weights import Weight
 
 
-class Blocks(Scheme):
+class Mxfp4Blocks(Scheme):
     def read(self, stored: Stored) -> Weight:
         blocks = stored.take("blocks", (torch.uint8,), ("experts", "out", "groups", 16))
         return packed(stored, self.format, blocks.flatten(-2), stored.take("scales"))
@@ -17,7 +19,9 @@ class Blocks(Scheme):
 class Mxfp4Dialect(Dialect):
     methods = ("mxfp4", "gpt_oss_mxfp4")
 
+    def __init__(self, config: JsonConfig) -> None:
+        super().__init__(config)
+        self.ignored = ModuleList(config.sequence("modules_to_not_convert", str))
+
     def scheme(self, stored: Stored) -> Scheme | None:
-        if is_listed(stored.name, self.config.sequence("modules_to_not_convert", str)):
-            return None
-        return Blocks(Format("mxfp4"))
+        return None if stored.name in self.ignored else Mxfp4Blocks(Format("mxfp4"))

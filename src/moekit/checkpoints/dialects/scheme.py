@@ -1,16 +1,13 @@
 """What a quantization dialect provides, and the steps that several of them share."""
 
 import abc
-import fnmatch
-import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 
 from moekit.checkpoints.config import JsonConfig
-from moekit.checkpoints.stored import DATA_PARTS, Stored
+from moekit.checkpoints.stored import DATA_PARTS, INPUT_SCALES, Stored
 from moekit.errors import FLOAT_DTYPES, MoEError
 from moekit.formats.format import GROUP_SIZES, Format
 from moekit.formats.tensors import QuantizedWeight
@@ -23,7 +20,6 @@ _SPELLINGS = {
     "scale": ("weight_scale_inv", "weight_scale", "scale_inv", "scale", "scales"),
     "data": DATA_PARTS,
 }
-_INPUT_SCALES = ("input_scale", "activation_scale", "input_global_scale")
 
 
 @dataclass(frozen=True)
@@ -31,7 +27,7 @@ class Scheme:
     """How one module is stored. As it stands, it reads a weight and its scale.
 
     Attributes:
-        inputs: how the checkpoint's authors round activations: "none", "dynamic", or the format
+        inputs: how the checkpoint's authors quantize activations: "none", "dynamic", or the format
             of the static scale that they calibrated, "fp8-tensor" or "nvfp4".
     """
 
@@ -48,13 +44,13 @@ class Scheme:
 
     def input_scale(self, stored: Stored) -> tuple[str, torch.Tensor]:
         """The static multiplier's label and value."""
-        part = stored.spelling(*_INPUT_SCALES)
+        part = stored.spelling(*INPUT_SCALES)
         scale = stored.take(part, FLOAT_DTYPES).float()
         return stored.label(part), scale.reciprocal() if part == "input_global_scale" else scale
 
     def pass_over_input_scale(self, stored: Stored) -> None:
         """Whether it is read depends on the layer's options, so having it is never an error."""
-        stored.used.add(stored.spelling(*_INPUT_SCALES))
+        stored.used.add(stored.spelling(*INPUT_SCALES))
 
 
 class Dialect(abc.ABC):
@@ -71,22 +67,14 @@ class Dialect(abc.ABC):
         """None for a module that the config leaves unquantized."""
 
 
-def is_listed(module: str, patterns: Iterable[str]) -> bool:
-    """Whether a pattern, with or without wildcards, names the module or one that contains it."""
-    dotted = f".{module}."
-    return any(
-        fnmatch.fnmatchcase(dotted, f"*.{pattern}.*")
-        if "*" in pattern
-        else f".{pattern}." in dotted
-        for pattern in patterns
-    )
-
-
-def matches(config: JsonConfig, expression: str, module: str) -> bool:
-    try:
-        return re.match(expression, module) is not None
-    except re.error as error:
-        raise MoEError(f"{config.origin}: {expression!r} is not a regex: {error}") from None
+def take_null_zero_point(stored: Stored) -> None:
+    """Symmetric weights may be saved with zero points, which then have to be zero."""
+    if "weight_zero_point" in stored.names:
+        zeros = stored.take("weight_zero_point")
+        if not zeros.is_meta and zeros.float().any():
+            raise MoEError(
+                f"{stored.label('weight_zero_point')} is not zero; expected symmetric weights"
+            )
 
 
 def blame(stored: Stored, problem: object) -> MoEError:
