@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from moekit.checkpoints.architecture import Architecture, Stacking
 from moekit.checkpoints.config import JsonConfig, read_config
 from moekit.checkpoints.conversions import Conversions, ExpertNames
-from moekit.checkpoints.dialects.scheme import matches
+from moekit.checkpoints.dialects.names import Expressions
 from moekit.checkpoints.hub import locate
 from moekit.checkpoints.lora import Factors, unstack_factors
 from moekit.checkpoints.refresh import Refresh
@@ -174,8 +174,8 @@ def _wrapped_parameter(config: JsonConfig, path: str, module: torch.nn.Module, d
 
 def _scale(config: JsonConfig, name: str, rank: int) -> float:
     patterns = config.section("alpha_pattern")
-    own = (key for key in patterns.values if matches(config, rf"(.*\.)?({key})$", name))
-    key = next(own, None)
+    expressions = {key: rf"(.*\.)?({key})$" for key in patterns.values}
+    key = Expressions(config.origin, expressions).first(name)
     alpha = config.number("lora_alpha") if key is None else patterns.number(key)
     return alpha / max(rank, 1) ** (0.5 if config.flag("use_rslora", False) else 1)
 
