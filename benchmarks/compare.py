@@ -49,7 +49,7 @@ OFF_GRID_TOKENS = (3, 200, 1000)
 SKEWED_TOKENS = (32, 2048)
 # With three routes in four being holes, four times these tokens give a standard cell's rows.
 HOLED_SHAPE, HOLED_TOKENS = "qwen3-30b", (8, 128, 2048)
-WORKER_BYTES = 7 << 30  # of the card, for a process that builds layers and compiles
+WORKER_BYTES = 7 << 30  # of the GPU, for a process that builds layers and compiles
 FIELDS = ("shape", "format", "suite", "tokens", "contender", "us")
 FIELDS += ("floor_us", "error", "peak_bytes", "kernel")
 
@@ -112,7 +112,7 @@ def build_moekit(job: Job) -> tuple[Workload, moekit.MoE]:
 
 
 def peak_bytes(call: Callable[[], object]) -> int | None:
-    """The most that a call adds to the card's memory, its output included."""
+    """The most that a call adds to the GPU's memory, its output included."""
     if DEVICE.type != "cuda":
         return None
     torch.cuda.reset_peak_memory_stats()
@@ -150,7 +150,7 @@ def rows_of(job: Job, ceilings: Ceilings | None) -> Iterator[dict[str, Any]]:
             unchecked.append((cell, row, batches[0]))
         else:
             yield row
-    # Between two cells, the reference's work would heat the card for one side only.
+    # Between two cells, the reference's work would heat the GPU for one side only.
     for cell, row, batch in unchecked:
         exact = exact_outputs(workload)
         if cell not in exact:

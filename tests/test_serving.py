@@ -19,7 +19,7 @@ offline = pytest.importorskip("tests.kernels.offline")
 
 HIDDEN, EXPERTS, TOP_K = 320, 8, 2
 FORMATS = [None, "fp8-block", "nvfp4"]
-# Hopper, with kernels of its own, and a card with little shared memory.
+# Hopper, with kernels of its own, and a GPU with little shared memory.
 every_design = pytest.mark.parametrize("architecture", [89, 90])
 
 
@@ -35,7 +35,7 @@ def make_layer(format=None, *, device="cpu", backend="triton", input_format="aut
 
 @contextlib.contextmanager
 def as_on(architecture):
-    """The Triton backend takes CPU tensors, and compiles for this card instead of launching."""
+    """The Triton backend takes CPU tensors, and compiles for this GPU instead of launching."""
     with (
         offline.compiling_for(architecture) as kernels,
         mock.patch("moekit.backends.triton.backend.why_unavailable", lambda device: None),
@@ -55,7 +55,8 @@ def recording_for(architecture):
         run = JITFunction.run
 
         def note_grid(function, *arguments, grid, **options):
-            grids.append(grid)
+            if not options["warmup"]:
+                grids.append(grid)
             run(function, *arguments, grid=grid, **options)
 
         with (

@@ -4,7 +4,7 @@ import torch
 
 from moekit.backends.selector import choose
 from moekit.errors import MoEError, require_instance
-from moekit.experts import Experts, held_description
+from moekit.experts import Experts, backend_of, held_description
 from moekit.formats.weights import format_name
 from moekit.layer import MoE
 
@@ -41,6 +41,8 @@ def _report(experts: Experts, top_k: int) -> list[str]:
     choice = choose(layer, layer.device)
     formats = " and ".join(dict.fromkeys(map(format_name, (layer.up, layer.down))))
     formats += "" if layer.repacked is None else ", in the backend's own layout"
+    # The one that has run knows which kernels did not build.
+    backend = choice.backend(layer) if layer.device.type == "meta" else backend_of(experts)
     size = sum(tensor.nbytes for tensor in experts.buffers())
     return [
         f"{layer.local_experts} {'gated' if layer.gate is not None else 'non-gated'} "
@@ -48,6 +50,6 @@ def _report(experts: Experts, top_k: int) -> list[str]:
         f"intermediate {layer.intermediate_size}",
         f"weights: {formats}, {size / 2**20:.1f} MiB of memory on {layer.device}",
         f"backend: {choice.backend.name}",
-        *(f"  {line}" for line in choice.backend(layer).describe(top_k)),
+        *(f"  {line}" for line in backend.describe(top_k)),
         *(f"{name} declined: {reason}" for name, reason in choice.declined.items()),
     ]

@@ -9,9 +9,9 @@ from unittest import mock
 import pytest
 import torch
 
+from moekit.backends.triton.variants import KERNELS
 from moekit.experts import backend_of
-from moekit.tuning.candidates import families
-from moekit.tuning.defaults import first_config
+from moekit.tuning.search import search_spaces
 
 DEVICE = "cuda"
 # The backend would step down to the portable kernel, and the test would pass on that.
@@ -24,13 +24,13 @@ def config_for(kernel, experts, top_k):
     backend = backend_of(experts)
     problem = backend.schedule(top_k, torch.bfloat16).problem
     if kernel not in problem.kernels:
-        pytest.skip(f"the {kernel} kernel does not run this layer on this card")
+        pytest.skip(f"the {kernel} kernel does not run this layer on this GPU")
     if kernel == "portable":
-        return first_config(problem, backend.card, "portable", 32)
+        return KERNELS[kernel].first_config(problem, 32)
     for power in range(14):
-        for family in families(problem, backend.card, 2**power):
-            if family.start.kernel == kernel:
-                return family.start
+        for space in search_spaces(problem, KERNELS, 2**power):
+            if space.start.kernel == kernel:
+                return space.start
     pytest.fail(f"the tuner never tries the {kernel} kernel")
 
 
@@ -59,7 +59,7 @@ def with_workspace(call):
 
 
 def host_microseconds(call):
-    """Of an eager call. The rounds are short, so that the card's queue never fills and blocks."""
+    """Of an eager call. The rounds are short, so that the GPU's queue never fills and blocks."""
     rounds, calls = [], 20
     for _ in range(40):
         torch.cuda.synchronize()

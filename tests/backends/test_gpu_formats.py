@@ -87,7 +87,7 @@ def swept_weights(format):
         ("portable", Format("int8")),
         *(
             (kernel, format)
-            for kernel in ("portable", "token", "packed")  # "wide" decodes nothing
+            for kernel in ("portable", "gemv", "weight_only")  # "persistent" decodes nothing
             for format in (*map(Format, PACKED), INT4)
         ),
     ],

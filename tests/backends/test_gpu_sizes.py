@@ -18,7 +18,7 @@ pytestmark = MARKS
 
 @pytest.fixture(autouse=True)
 def _give_memory_back():
-    """To the other processes that test on this card."""
+    """To the other processes that test on this GPU."""
     yield
     torch.cuda.empty_cache()
 

@@ -1,4 +1,4 @@
-"""Timings, which need the card and the host to themselves."""
+"""Timings, which need the GPU and the host to themselves."""
 
 import statistics
 import time
@@ -36,7 +36,7 @@ def test_time_is_linear_to_ten_times_the_usual_batch(format):
         return 1e3 * (time.perf_counter() - start) / repeats
 
     usual, large = calls(format, 8192, 81920)
-    # In turns and for equally long, since the clock falls as the card heats. The first compiles.
+    # In turns and for equally long, since the clock falls as the GPU heats. The first compiles.
     rounds = [(milliseconds(usual, 10), milliseconds(large, 1)) for _ in range(8)][1:]
     once, tenfold = map(statistics.median, zip(*rounds, strict=True))
     print(f"{format}: {once:.2f} ms for 8192 tokens, {tenfold:.2f} ms for 81920")

@@ -10,7 +10,7 @@ from triton.runtime.jit import JITFunction
 
 from moekit import MoE, Router, Routing, quantize_rows
 from moekit.backends.triton.backend import TritonBackend
-from moekit.kernels.launching import Launcher
+from moekit.kernels.launcher import Launcher
 from tests.kernels import offline
 from tests.support import build, random_weights
 
@@ -67,6 +67,18 @@ def test_no_token_count_needs_a_kernel_that_warmup_missed(variants, format, top_
         assert [name for name, _ in variants - warm] == [], f"at {tokens} tokens"
 
 
+def test_experts_alone_warm_up_for_every_routing(variants):
+    experts = build("triton", random_weights(EXPERTS, SIDE, SIDE, format="int4"))
+    experts.warmup(300, 4)
+    warm = set(variants)
+    for tokens in range(1, 301):
+        best = torch.zeros(tokens, EXPERTS).topk(4)
+        x = torch.zeros(tokens, SIDE, dtype=torch.bfloat16)
+        experts(x, Routing(best.indices, best.values.bfloat16()))
+        experts(x, Routing(best.indices.int(), best.values))
+    assert warm and variants == warm
+
+
 @pytest.mark.parametrize("format", [None, "fp8-block", "nvfp4"])
 def test_calls_that_share_a_launcher_need_the_same_kernels(variants, format):
     """A launcher trusts its first look-up, so a call of another kind would run the wrong code."""
@@ -103,9 +115,9 @@ def test_calls_that_share_a_launcher_need_the_same_kernels(variants, format):
     assert {len(keys) for keys in needed.values()} == {1}
 
 
-@pytest.mark.parametrize(("tokens", "kernel"), [(1, "_token_up"), (8, "_packed_gemm")])
+@pytest.mark.parametrize(("tokens", "kernel"), [(1, "_gemv_up"), (8, "_weight_only_gemm")])
 @pytest.mark.parametrize("told_by", ["expert_map", "expected_rows"])
-def test_a_batch_of_mostly_holes_is_planned_unless_it_is_tiny(variants, told_by, tokens, kernel):
+def test_a_batch_of_mostly_holes_is_permuted_unless_it_is_tiny(variants, told_by, tokens, kernel):
     expert_map = (torch.arange(8 * EXPERTS) - 7 * EXPERTS).clamp(min=-1)
     experts = build(
         "triton",

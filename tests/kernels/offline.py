@@ -11,7 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from moekit.tuning.records import Card
+from moekit.tuning.records import Gpu
 
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
 
@@ -24,16 +24,18 @@ def compiling_for(architecture):
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", architecture, 32),
     )
-    card = Card("offline", architecture, 132, SHARED_BYTES[architecture])
+    gpu = Gpu("offline", architecture, 132, SHARED_BYTES[architecture])
     kernels, run = [], JITFunction.run
 
     def compile_only(function, *arguments, warmup, **options):
-        kernels.append(run(function, *arguments, warmup=True, **options))
+        compiled = run(function, *arguments, warmup=True, **options)
+        if not warmup:
+            kernels.append(compiled)
 
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
         mock.patch.object(JITFunction, "run", compile_only),
-        mock.patch("moekit.backends.triton.backend.card_of", lambda device: card),
+        mock.patch("moekit.backends.triton.backend.gpu_of", lambda device: gpu),
     ):
         yield kernels
 

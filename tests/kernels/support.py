@@ -3,16 +3,16 @@
 import torch
 
 from moekit.backends.triton.backend import TritonBackend
+from moekit.backends.triton.variants import KERNELS
 from moekit.experts import description_of
 from moekit.formats.tensors import QuantizedRows
-from moekit.kernels.tile import Tile
-from moekit.tuning.limits import find_fault
-from moekit.tuning.records import Config
+from moekit.tuning.records import KernelConfig
 from tests.support import build, relative_error
 
 
-def config(kernel, tokens, up, down=None):
-    return Config(kernel, tokens, Tile(*up), Tile(*(down or up)))
+def config(kernel, block_m, up, down=None):
+    tile = KERNELS[kernel].tile_type
+    return KernelConfig(kernel, block_m, tile(*up), tile(*(down or up)))
 
 
 def run_with(chosen, experts, x, choice):
@@ -22,9 +22,9 @@ def run_with(chosen, experts, x, choice):
     problem = backend.schedule(
         top_k, x.dtype, x.format if isinstance(x, QuantizedRows) else None
     ).problem
-    assert problem.takes(chosen)
-    assert find_fault(chosen, problem, backend.card) is None
-    return backend.launches(top_k).run(x, choice, chosen, summed=True)
+    assert KERNELS[chosen.kernel].serves(problem, chosen)
+    assert KERNELS[chosen.kernel].config_fault(problem, chosen) is None
+    return backend.pipeline(top_k).run(x, choice, chosen, summed=True)
 
 
 def error_of(weights, x, routing, chosen=None, **arguments):

@@ -1,6 +1,8 @@
-"""Every kernel builds for the cards that it claims, with no GPU at hand."""
+"""Every kernel builds for the GPUs that it claims, with no GPU at hand."""
 
+import inspect
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,10 +10,10 @@ import triton
 
 from moekit import Activation, Format, Router
 from moekit.backends.triton.backend import TritonBackend
-from moekit.backends.triton.support import UNBUILDABLE
+from moekit.backends.triton.variants import KERNELS
 from moekit.experts import description_of
+from moekit.kernels import cache_key
 from moekit.router import scores_of
-from moekit.tuning.defaults import first_config, tile_width
 from tests.kernels import offline
 from tests.kernels.support import config
 from tests.support import build, random_weights
@@ -30,32 +32,32 @@ PORTABLE = {
     "int8 in groups": {"format": Format("int8", group=32)},
     "int4": {"format": ZEROS, "tokens": 300, "activation": Activation("silu", limit=3.0)},
 }
-TOKEN = config("token", 1, (2, 2, 1, 4, 4), (8, 1, 2, 4, 2, 2))
-STAGED = config("token", 1, (8, 2, 2, 4, 2), (4, 2, 1, 4))
-NARROW = config("packed", 8, (64, 128, 3, 4, 1, 2), (128, 128, 2, 4, 4))
-BROAD = config("packed", 144, (128, 64, 4, 4, 1, 4), (128, 64, 5, 8, 4))
-WIDE = config("wide", 128, (256, 128, 4, 4, 1, 1, 0, 2), (256, 128, 3, 4, 1, 2))
-WIDER = config("wide", 192, (256, 128, 3, 4, 1, 1, 0, 2), (256, 128, 3, 4))
+GEMV = config("gemv", 1, (2, 2, 1, 4, 4), (8, 1, 2, 4, 2, 2))
+STAGED = config("gemv", 1, (8, 2, 2, 4, 2), (4, 2, 1, 4))
+SMALL_M = config("weight_only", 8, (64, 128, 3, 4, 1, 2), (128, 128, 2, 4, 4))
+LARGE_M = config("weight_only", 144, (128, 64, 4, 4, 1, 4), (128, 64, 5, 8, 4))
+TWO_CONSUMERS = config("persistent", 128, (256, 128, 4, 4, 1, 1, 0, 2), (256, 128, 3, 4, 1, 2))
+THREE_CONSUMERS = config("persistent", 192, (256, 128, 3, 4, 1, 1, 0, 2), (256, 128, 3, 4))
 STATIC = {"input_format": "fp8-tensor", "input_scale": 0.1, "down_input_scale": 0.1}
 UNGATED = {"gated": False, "activation": "relu2", "weight_on_input": True}
-HOPPER = {
-    "token fp16": (TOKEN, {"dtype": torch.float16, "bias": True, "tokens": 1}),
-    "token fp8": (STAGED, {"format": "fp8-block", "tokens": 1, "router": GROUPED}),
-    "token mxfp4": (TOKEN, {"format": "mxfp4", **UNGATED}),
-    "token nvfp4": (STAGED, {"format": "nvfp4"}),
-    "token int4": (TOKEN, {"format": ZEROS}),
-    "packed mxfp8": (NARROW, {"format": "mxfp8", "bias": True}),
-    "packed fp8": (NARROW, {"format": "fp8-channel", **UNGATED}),
-    "packed int4": (NARROW, {"format": ZEROS, "dtype": torch.float16}),
-    "packed nvfp4": (BROAD, {"format": "nvfp4", **UNGATED}),
-    "packed mxfp4": (NARROW, {"format": "mxfp4"}),
-    "packed block": (NARROW, {"format": "fp8-block"}),
-    "wide bf16": (WIDE, {"bias": True, "activation": "swiglu-oai"}),
-    "wider fp16": (WIDER, {"dtype": torch.float16, "tokens": 600, **UNGATED}),
-    "wide block": (WIDE, {"format": "fp8-block", "tokens": 600, "router": GROUPED}),
-    "wide channel": (WIDE, {"format": "fp8-channel", **UNGATED}),
-    "wide static": (WIDE, {"format": "fp8-tensor", **STATIC}),
-    "wider static": (WIDER, {"format": "fp8-tensor", **STATIC}),
+SM90 = {
+    "gemv fp16": (GEMV, {"dtype": torch.float16, "bias": True, "tokens": 1}),
+    "gemv fp8": (STAGED, {"format": "fp8-block", "tokens": 1, "router": GROUPED}),
+    "gemv mxfp4": (GEMV, {"format": "mxfp4", **UNGATED}),
+    "gemv nvfp4": (STAGED, {"format": "nvfp4"}),
+    "gemv int4": (GEMV, {"format": ZEROS}),
+    "weight-only mxfp8": (SMALL_M, {"format": "mxfp8", "bias": True}),
+    "weight-only fp8": (SMALL_M, {"format": "fp8-channel", **UNGATED}),
+    "weight-only int4": (SMALL_M, {"format": ZEROS, "dtype": torch.float16}),
+    "weight-only nvfp4": (LARGE_M, {"format": "nvfp4", **UNGATED}),
+    "weight-only mxfp4": (SMALL_M, {"format": "mxfp4"}),
+    "weight-only block": (SMALL_M, {"format": "fp8-block"}),
+    "persistent bf16": (TWO_CONSUMERS, {"bias": True, "activation": "swiglu-oai"}),
+    "three consumers fp16": (THREE_CONSUMERS, {"dtype": torch.float16, "tokens": 600, **UNGATED}),
+    "persistent block": (TWO_CONSUMERS, {"format": "fp8-block", "tokens": 600, "router": GROUPED}),
+    "persistent channel": (TWO_CONSUMERS, {"format": "fp8-channel", **UNGATED}),
+    "persistent static": (TWO_CONSUMERS, {"format": "fp8-tensor", **STATIC}),
+    "three consumers static": (THREE_CONSUMERS, {"format": "fp8-tensor", **STATIC}),
 }
 
 
@@ -72,15 +74,25 @@ def kernels_of(architecture, chosen, *, tokens=9, router=None, **arguments):
     scores = scores_of(Router(8, 2, **router or {}), torch.zeros(tokens, 8), None)
     with offline.compiling_for(architecture) as kernels:
         backend = TritonBackend(description_of(experts))
-        launches, problem = backend.launches(2), backend.schedule(2, x.dtype).problem
-        assert not UNBUILDABLE
-        chosen = chosen or first_config(problem, backend.card, "portable", tile_width(tokens / 4))
-        assert problem.takes(chosen)
-        launches.run(x, scores, chosen, summed=True)
-    assert any("gemm" in kernel.name or "token" in kernel.name for kernel in kernels)
+        pipeline, problem = backend.pipeline(2), backend.schedule(2, x.dtype).problem
+        chosen = chosen or KERNELS["portable"].default(problem, tokens)
+        assert KERNELS[chosen.kernel].serves(problem, chosen)
+        pipeline.run(x, scores, chosen, summed=True)
+    assert any("gemm" in kernel.name or "gemv" in kernel.name for kernel in kernels)
     for kernel in kernels:
         assert kernel.metadata.shared <= offline.SHARED_BYTES[architecture], kernel.name
+        assert_keyed_by_its_records(kernel)
     return kernels
+
+
+def assert_keyed_by_its_records(kernel):
+    """The digest is in the kernel's cache key, and covers each record that it was compiled for."""
+    assert "SOURCE_DIGEST" in {name for name, _ in kernel.src.fn.used_global_vals}, kernel.name
+    pending = [getattr(one, "value", one) for one in kernel.src.constants.values()]
+    while pending:
+        if type(record := pending.pop()).__module__.startswith("moekit."):
+            assert Path(inspect.getfile(type(record))) in cache_key.SOURCES, record
+            pending += vars(record).values()
 
 
 def assert_sound(kernels):
@@ -99,22 +111,22 @@ def test_portable_kernels_compile(case, architecture):
         assert_sound(kernels)
 
 
-@pytest.mark.parametrize("case", HOPPER)
-def test_hopper_kernels_compile_to_sound_machine_code(case):
-    chosen, arguments = HOPPER[case]
+@pytest.mark.parametrize("case", SM90)
+def test_sm90_kernels_compile_to_sound_machine_code(case):
+    chosen, arguments = SM90[case]
     assert_sound(kernels_of(90, chosen, **arguments))
 
 
 @pytest.mark.parametrize(
     ("case", "copies"),
     [
-        ("packed block", {"first": "cp.async.cg"}),
-        ("wide block", {"first": "cp.async.bulk.tensor", "last": "cp.async.cg"}),
-        ("packed nvfp4", {}),
+        ("weight-only block", {"first": "cp.async.cg"}),
+        ("persistent block", {"first": "cp.async.bulk.tensor", "last": "cp.async.cg"}),
+        ("weight-only nvfp4", {}),
     ],
 )
 def test_marked_copies_get_their_hints(case, copies):
-    chosen, arguments = HOPPER[case]
+    chosen, arguments = SM90[case]
     up = next(one for one in kernels_of(90, chosen, **arguments) if "gemm" in one.name)
     hinted = r"evict_(first|last).*?(cp\.async\.(?:cg|bulk\.tensor))\S*L2::cache_hint"
     assert dict(re.findall(hinted, up.asm["ptx"])) == copies

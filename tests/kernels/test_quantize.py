@@ -3,7 +3,7 @@ import torch
 
 import moekit
 from moekit import Format
-from moekit.kernels.launching import Launcher
+from moekit.kernels.launcher import Launcher
 from moekit.kernels.quantize import quantize_rows
 from tests.kernels.support import tokens_of
 

@@ -11,11 +11,12 @@ import torch
 
 from moekit import MoE, Router
 from moekit.backends.reference import ReferenceBackend
-from moekit.backends.triton.support import rounding
+from moekit.backends.triton.schedule import activation_formats
+from moekit.backends.triton.variants import KERNELS
 from moekit.experts import backend_of
 from moekit.measuring.accuracy import error_bound
 from moekit.router import scores_of
-from moekit.tuning.candidates import families
+from moekit.tuning.search import search_spaces
 from tests.backends.gpu import DEVICE, MARKS
 from tests.kernels.support import run_with, tokens_of
 from tests.strategies import CLAMPS, CURVES, FORMATS
@@ -64,7 +65,7 @@ def draw_router(draw, experts):
 
 def draw_config(draw, backend, top_k, dtype, tokens):
     problem = backend.schedule(top_k, dtype).problem
-    start, ups, downs = draw.choice(families(problem, backend.card, tokens))
+    start, ups, downs = draw.choice(search_spaces(problem, KERNELS, tokens))
     return dataclasses.replace(start, up=draw.choice(ups), down=draw.choice(downs))
 
 
@@ -106,6 +107,6 @@ def test_a_random_layer_matches_the_reference(seed):
             for _ in range(2)
         )
         assert torch.equal(found, again)
-        format, _ = rounding(described, backend.card, config, dtype)
+        format, _ = activation_formats(backend.schedule(router.top_k, dtype).call, config)
         bound = error_bound(format) if format else TOLERANCE[dtype]
         assert_each_token_is_close(found, reference.run(x.float(), router(logits)), bound)

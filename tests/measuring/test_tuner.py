@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from moekit import MoEError
+from moekit.backends.triton.variants import KERNELS
 from moekit.measuring import tuner
 from moekit.measuring.workloads import Shape, Workload
 from moekit.tuning import files
@@ -15,8 +16,8 @@ WORKLOAD, CPU = Workload.named(Shape(4, 2, 640, 576), "bf16"), torch.device("cpu
 
 
 def cost(config):
-    """Least for the deepest tiles, which are not the default."""
-    return 100 - config.up.depth / 64 - config.down.depth / 64
+    """Least for the largest block_k, which are not the default."""
+    return 100 - config.up.block_k / 64 - config.down.block_k / 64
 
 
 @pytest.fixture
@@ -37,16 +38,16 @@ def kernels(monkeypatch):
 
 def test_it_writes_the_fastest_config(kernels, tmp_path):
     (step,) = tuner.tune([WORKLOAD], [8], tmp_path, CPU)
-    assert (step.config.up.depth, step.config.down.depth) == (512, 512)
-    assert files.read(step.path) == {8: step.config}
+    assert (step.config.up.block_k, step.config.down.block_k) == (512, 512)
+    assert files.read(step.path, KERNELS) == {8: step.config}
     assert list(tmp_path.iterdir()) == [step.path]
 
 
 @pytest.mark.parametrize("gemm", ["up", "down"])
 def test_a_faster_config_that_is_wrong_is_rejected(kernels, tmp_path, gemm):
-    kernels[0].append(lambda config: getattr(config, gemm).depth == 512)
+    kernels[0].append(lambda config: getattr(config, gemm).block_k == 512)
     (step,) = tuner.tune([WORKLOAD], [8], tmp_path, CPU)
-    assert getattr(step.config, gemm).depth < 512
+    assert getattr(step.config, gemm).block_k < 512
     assert {round(error, 3) for error in step.wrong.values()} == {0.1}
 
 
@@ -60,14 +61,14 @@ def test_nothing_is_written_if_every_config_is_wrong(kernels, tmp_path):
 def test_a_stopped_run_goes_on_where_it_was(kernels, tmp_path):
     with contextlib.closing(tuner.tune([WORKLOAD], [1, 8], tmp_path, CPU)) as steps:
         path = next(steps).path
-    assert list(files.read(path)) == [1]
+    assert list(files.read(path, KERNELS)) == [1]
     kernels[1].clear()
     steps = list(tuner.tune([WORKLOAD], [1, 8], tmp_path, CPU))
     assert [step.microseconds is None for step in steps] == [True, False]
     assert set(kernels[1]) == {8}
     list(tuner.tune([WORKLOAD], [1], tmp_path, CPU, again=True))
     assert set(kernels[1]) == {1, 8}
-    assert list(files.read(path)) == [1, 8]
+    assert list(files.read(path, KERNELS)) == [1, 8]
 
 
 def test_a_broken_file_is_not_overwritten(kernels, tmp_path):

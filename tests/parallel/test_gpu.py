@@ -1,4 +1,4 @@
-"""What one card can show. Every case runs in child processes, which are killed if they hang."""
+"""What one GPU can show. Every case runs in child processes, which are killed if they hang."""
 
 import contextlib
 import time
@@ -22,7 +22,7 @@ TOLERANCE = 1e-2
 
 @pytest.fixture(scope="module")
 def cards():
-    """NCCL allows one rank a card, so two that share it meet over gloo."""
+    """NCCL allows one rank a GPU, so two that share it meet over gloo."""
     worlds = {
         "nccl": World(1, backend="nccl", gpu=True, patience=60),
         "shared": World(2, gpu=True, patience=60),

@@ -1,18 +1,20 @@
 """Which tuned file a layer gets, and what a broken one does."""
 
 import dataclasses
+import json
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
 
-from moekit.kernels.tile import Tile
+from moekit.backends.triton.schedule import Schedule
+from moekit.backends.triton.variants import KERNELS
+from moekit.kernels.gemm.tile import GemvTile, Tile
 from moekit.measuring.workloads import STANDARD, TOKENS
 from moekit.tuning import files
-from moekit.tuning.defaults import default_config
-from moekit.tuning.records import Config
-from moekit.tuning.schedule import Schedule
-from tests.tuning.problems import H100, problem
+from moekit.tuning.records import KernelConfig
+from tests.tuning.problems import H100, call, problem
 
 pytestmark = pytest.mark.filterwarnings("error:ignoring the tuned file")
 OLMOE = problem("olmoe", "bf16")
@@ -30,24 +32,24 @@ VERSION_1 = """{
   }
 }"""
 ENTRIES = {
-    1: Config("token", 1, Tile(2, 2, 1, 8, 4, registers=80), Tile(4, 1, 1, 4)),
-    64: Config("portable", 16, Tile(64, 64, 5, 4), Tile(128, 32, 2, 8, 2)),
+    1: KernelConfig("gemv", 1, GemvTile(2, 2, 1, 8, 4, max_registers=80), GemvTile(4, 1, 1, 4)),
+    64: KernelConfig("portable", 16, Tile(64, 64, 5, 4), Tile(128, 32, 2, 8, 2)),
 }
 
 
-def schedule(of=OLMOE, card=H100):
-    return Schedule(of, card, batch_invariant=False)
+def schedule(shape="olmoe", format="bf16", **keywords):
+    return Schedule(call(shape, format, **keywords))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_of_version_1_opens(user, encoding):
     (user / HERE).write_text(VERSION_1, encoding, newline="\r\n")
-    assert files.find(OLMOE, H100) == (str(user / HERE), ENTRIES)
+    assert files.find(OLMOE, KERNELS) == (str(user / HERE), ENTRIES)
 
 
 def test_what_is_written_is_read_back(user):
-    files.write(user / files.file_name(OLMOE, H100), ENTRIES)
-    assert files.read(user / HERE) == ENTRIES
+    files.write(user / files.file_name(OLMOE), ENTRIES)
+    assert files.read(user / HERE, KERNELS) == ENTRIES
 
 
 def test_a_failed_write_leaves_the_old_file(user, monkeypatch):
@@ -67,7 +69,7 @@ def test_the_nearest_count_wins(user):
     files.write(user / HERE, ENTRIES)
     chosen = [schedule().config(tokens) for tokens in (1, 6, 12, 64, 9000)]
     assert chosen == [ENTRIES[1]] * 2 + [ENTRIES[64]] * 3
-    assert schedule().config(1, planned=True).kernel == "portable"
+    assert schedule().config(1, permuted=True).kernel == "portable"
 
 
 def test_the_order_of_fallback(user, tmp_path, monkeypatch):
@@ -92,7 +94,7 @@ def test_each_format_has_its_own_file():
     formats = ("bf16", "fp32", "fp8-tensor", "fp8-channel", "fp8-block", "mxfp8", "int4")
     problems = [problem("olmoe", format) for format in formats]
     problems.append(problem("olmoe", "fp8-block", input_format="none"))
-    assert len({files.file_name(one, H100) for one in problems}) == len(problems)
+    assert len({files.file_name(one) for one in problems}) == len(problems)
 
 
 @pytest.mark.parametrize(
@@ -106,8 +108,8 @@ def test_each_format_has_its_own_file():
         ('"64"', '"0"', "all positive"),
         ('"64"', '"many"', "many"),
         ('"portable"', '"fast"', "kernel is 'fast'"),
-        ('"rows": 64', '"rows": 48', "rows is 48"),
-        ('"rows": 64', '"rows": 64.0', "rows is 64.0"),
+        ('"rows": 64', '"rows": 48', "block_n is 48 ('rows' in a file)"),
+        ('"rows": 64', '"rows": 64.0', "block_n is 64.0"),
         ('"warps": 8, "blocks": 4', '"warps": 2, "blocks": 4', "more blocks than warps"),
         ('"depth": 64', '"depth": 512', "shared memory"),
     ],
@@ -117,7 +119,7 @@ def test_a_broken_file_gets_one_warning_and_the_defaults(user, old, new, cause):
     (user / HERE).write_text(VERSION_1.replace(old, new))
     with warnings.catch_warnings(record=True, action="always") as caught:
         chosen = [schedule().config(64) for _ in range(2)]
-    assert chosen == [default_config(OLMOE, H100, 64)] * 2
+    assert chosen == [KERNELS["portable"].default(OLMOE, 64)] * 2
     (warning,) = caught
     assert HERE in str(warning.message) and cause in str(warning.message)
 
@@ -131,20 +133,41 @@ def test_a_folder_that_is_missing_gets_a_warning(user):
 @pytest.mark.parametrize(("shape", "format"), STANDARD)
 def test_a_sound_file_is_shipped_for_each_standard_workload(user, shape, format):
     of = problem(shape, format)
-    found = files.find(of, dataclasses.replace(H100, name="NVIDIA H200"))
-    assert found.source == str(files.SHIPPED / files.file_name(of, H100))
+    found = files.find(
+        problem(shape, format, dataclasses.replace(H100, name="NVIDIA H200")), KERNELS
+    )
+    assert found.source == str(files.SHIPPED / files.file_name(of))
     assert set(TOKENS) <= set(found.entries)
     assert all(config.kernel in of.kernels for config in found.entries.values())
 
 
 def test_a_call_that_the_tuned_kernels_cannot_take_gets_the_portable_one(user):
-    of = problem("qwen3-30b", "int4", dtype=torch.float32)
-    assert {schedule(of).config(tokens).kernel for tokens in TOKENS} == {"portable"}
+    of = schedule("qwen3-30b", "int4", dtype=torch.float32)
+    assert {of.config(tokens).kernel for tokens in TOKENS} == {"portable"}
 
 
-@pytest.mark.parametrize(("stepwise", "tokens"), [(False, 192), (True, 128)])
-def test_three_consumers_serve_only_layers_with_static_scales(user, stepwise, tokens):
-    of = dataclasses.replace(problem("olmoe", "fp8-tensor"), stepwise=stepwise)
-    tile = Tile(256, 128, 3, 4)
-    files.write(user / files.file_name(of, H100), {64: Config("wide", 192, tile, tile)})
-    assert schedule(of).config(512).tokens == tokens
+@pytest.mark.parametrize(("format", "block_m"), [("fp8-tensor", 192), ("fp8-channel", 128)])
+def test_three_consumers_serve_only_layers_with_static_scales(user, format, block_m):
+    tile, path = Tile(256, 128, 3, 4), user / files.file_name(problem("olmoe", format))
+    files.write(path, {64: KernelConfig("persistent", 192, tile, tile)})
+    assert schedule("olmoe", format).config(512).block_m == block_m
+
+
+def test_a_file_that_the_first_release_tuned_keeps_its_meaning_and_its_keys(user):
+    stored = Path(__file__).parent.parent / "data" / "tuned_version_1.json"
+    entries = files.read(stored, KERNELS)
+    assert entries == {
+        1: KernelConfig("gemv", 1, GemvTile(4, 2, 2, 8, 4, 1, 96), GemvTile(8, 1, 2, 4, 1, 2)),
+        32: KernelConfig(
+            "weight_only", 8, Tile(64, 128, 3, 4, 1, 2), Tile(128, 128, 2, 4, 4, 1, 80)
+        ),
+        128: KernelConfig("portable", 16, Tile(64, 64, 5, 4), Tile(128, 32, 2, 8, 2)),
+        2048: KernelConfig(
+            "persistent", 128, Tile(256, 128, 4, 4, 1, 2, 0, 2), Tile(256, 128, 3, 4)
+        ),
+    }
+    files.write(user / "again.json", entries)
+    again, before = (json.loads(path.read_bytes()) for path in (user / "again.json", stored))
+    for gemm in ("up", "down"):
+        assert before["entries"]["1"][gemm].pop("hints") == 0
+    assert again == before

@@ -196,7 +196,7 @@ def _why_unavailable(device: torch.device) -> str | None:
     if device.type != "cuda" or torch.version.hip or not torch.cuda.is_available():
         return f"it needs an NVIDIA GPU, and the weights are on {device}"
     if (major := torch.cuda.get_device_capability(device)[0]) != 9:
-        return f"DeepGEMM takes fp32 scales on compute capability 9 only, and the card has {major}"
+        return f"DeepGEMM takes fp32 scales on compute capability 9 only, and the GPU has {major}"
     try:
         _library()
     except (ImportError, OSError, RuntimeError) as error:

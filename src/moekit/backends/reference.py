@@ -4,7 +4,7 @@ import torch
 
 from moekit.activation import activate
 from moekit.backends.interface import Backend, Description, Rows
-from moekit.backends.rounding import hidden_values, input_values
+from moekit.backends.quantized_inputs import hidden_values, input_values
 from moekit.formats.weights import Weight, as_float, select_experts
 from moekit.inference import without_autocast
 from moekit.routing import Routing

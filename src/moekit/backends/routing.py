@@ -10,22 +10,22 @@ from moekit.backends.triton.availability import on_device, why_unavailable
 from moekit.routing import Routing, Scores, route
 
 if TYPE_CHECKING:
-    from moekit.kernels.launching import Launcher
+    from moekit.kernels.launcher import Launcher
 
 
 def route_on_device(scores: Scores) -> Routing:
     device = scores.logits.device
     if device.type != "cuda" or torch.compiler.is_compiling() or why_unavailable(device):
         return route(scores)
-    from moekit.kernels import router
+    from moekit.kernels import topk
 
     with on_device(device):
-        return router.route(_launcher(device, scores.kind()), scores)
+        return topk.route(_launcher(device, scores.kind()), scores)
 
 
 @functools.cache
 def _launcher(device: torch.device, kind: Hashable) -> "Launcher":
     """One for each device, as a kernel is loaded on each."""
-    from moekit.kernels.launching import Launcher  # which needs Triton
+    from moekit.kernels.launcher import Launcher  # which needs Triton
 
     return Launcher()

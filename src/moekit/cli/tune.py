@@ -42,13 +42,13 @@ def tune(
         workloads = [targets.workload_of(target, format)]
     if (folder := out or user_folder()) is None:
         raise MoEError("there is no folder to write to; give --out or set MOEKIT_CONFIG_DIR")
-    card = common.choose_device(device)
-    if reason := why_unavailable(card):
+    gpu = common.choose_device(device)
+    if reason := why_unavailable(gpu):
         raise MoEError(f"only the triton backend is tuned: {reason}")
     folder.mkdir(parents=True, exist_ok=True)
 
-    with on_device(card), common.progress_bar("Tuning") as progress:
-        steps = tuner.tune(workloads, counts, folder, card, again=again)
+    with on_device(gpu), common.progress_bar("Tuning") as progress:
+        steps = tuner.tune(workloads, counts, folder, gpu, again=again)
         for done, step in enumerate(steps, 1):
             _report(step, first=step.tokens == counts[0], last=step.tokens == counts[-1])
             progress(done, len(workloads) * len(counts))

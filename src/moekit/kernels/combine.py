@@ -4,14 +4,14 @@ import torch
 import triton
 import triton.language as tl
 
-from moekit.kernels.launching import Launcher
-from moekit.kernels.overlap import await_previous, overlaps
+from moekit.kernels.launcher import Launcher
+from moekit.kernels.pdl import pdl_wait, supports_pdl
 
 
 @triton.jit
 def _combine(
     rows: tl.tensor,
-    row_of_pair: tl.tensor,
+    row_of_route: tl.tensor,
     weights: tl.tensor | None,
     out: tl.tensor,
     top_k: tl.constexpr,
@@ -23,12 +23,12 @@ def _combine(
     column = tl.program_id(0) % blocks * block + tl.arange(0, block)
     places, shares = (), ()
     for slot in tl.static_range(top_k):
-        row = tl.load(row_of_pair + token * top_k + slot, cache_modifier=".cg")
+        row = tl.load(row_of_route + token * top_k + slot, cache_modifier=".cg")
         places += (row.to(tl.int64),)
         if weights is not None:
             share = tl.load(weights + token * top_k + slot, cache_modifier=".cg")
             shares += (tl.where(row >= 0, share.to(tl.float32), 0.0),)
-    await_previous()
+    pdl_wait()
     total = tl.zeros([block], tl.float32)
     for slot in tl.static_range(top_k):
         live = (column < width) & (places[slot] >= 0)
@@ -43,7 +43,7 @@ def _combine(
 def combine(
     launcher: Launcher,
     rows: torch.Tensor,
-    row_of_pair: torch.Tensor,
+    row_of_route: torch.Tensor,
     weights: torch.Tensor | None,
     tokens: int,
     top_k: int,
@@ -51,8 +51,8 @@ def combine(
     """Without `weights`, every route counts once."""
     width, block = rows.shape[1], 1024
     out = rows.new_empty(tokens, width)
-    arguments = (rows, row_of_pair, weights, out, top_k, width, block)
+    arguments = (rows, row_of_route, weights, out, top_k, width, block)
     launcher.start(
-        _combine, tokens * -(-width // block), *arguments, launch_pdl=overlaps(out.device)
+        _combine, tokens * -(-width // block), *arguments, launch_pdl=supports_pdl(out.device)
     )
     return out

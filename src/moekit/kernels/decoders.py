@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.target_info import cuda_capability_geq
 
-from moekit.kernels.operands import Layout, Matrix
+from moekit.kernels.operands import Matrix, MatrixLayout
 
 # Triton's own cast takes a slow conversion for each value. This moves sign, exponent and mantissa
 # to their bf16 places, and corrects the bias by 2^120. It does not know NaN, which no weight is.
@@ -20,7 +20,7 @@ _E4M3_TO_BF16 = tl.constexpr("""{
 
 @triton.jit
 def decode_e4m3(codes: tl.tensor) -> tl.tensor:
-    """Bytes to fp32, on any card: in these bits of an fp16 a code reads as 2^-8 of its value."""
+    """Bytes to fp32, on any GPU: in these bits of an fp16 a code reads as 2^-8 of its value."""
     bits = codes.to(tl.int32)
     half = ((bits & 0x7F) << 7 | (bits & 0x80) << 8).to(tl.uint16).to(tl.float16, bitcast=True)
     return tl.where(bits & 0x7F == 0x7F, float("nan"), half.to(tl.float32) * 256.0)
@@ -42,7 +42,7 @@ def decode_ue8m0(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.constexpr_function
-def strides_of(layout: Layout, part: str) -> tuple[int, ...]:
+def strides_of(layout: MatrixLayout, part: str) -> tuple[int, ...]:
     others = layout.scale_strides if part == "scale" else layout.zero_strides
     return layout.strides if part == "data" else others
 
@@ -125,7 +125,7 @@ def load_tile(
 def scale_after(
     matrix: Matrix, expert: tl.tensor, row: tl.tensor, live: tl.tensor, column: tl.tensor
 ) -> tl.tensor:
-    """What multiplies the products of the group that holds `column`: a scalar, or one a row."""
+    """What multiplies the accumulators of the group that holds `column`: a scalar, or one a row."""
     layout: tl.constexpr = matrix.layout
     scale = 1.0
     if layout.scaled_after:

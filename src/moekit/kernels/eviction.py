@@ -6,24 +6,16 @@ no value, and PTX with no mark is left as it is.
 """
 
 import re
-from typing import Any
 
 import triton
 import triton.language as tl
-from triton.backends.nvidia.compiler import CUDABackend
 from triton.language.target_info import cuda_capability_geq
 
-from moekit.kernels.operands import Matrix
+from moekit.kernels import triton_compat
 
 _MARKED = re.compile(r"// moekit: evict (first|last).*?(?=// moekit: evict|\Z)", re.DOTALL)
 _COPY = re.compile(r"(@%p\d+ )?(cp\.async\.cg\.shared\.global) \[ (%r\d+) \+ 0 \](.*);")
 _TMA_COPY = re.compile(r"(@%p\d+ )?(cp\.async\.bulk\.tensor\S*::bytes)( .*);")
-_make_ptx = CUDABackend.make_ptx
-
-
-def is_read_once(weights: Matrix, tokens: int) -> bool:
-    """Wider tiles are for experts that fill several, and rows that share 64 bytes share a read."""
-    return tokens <= 64 and weights.data.stride(1) * weights.data.element_size() % 64 == 0
 
 
 @triton.constexpr_function
@@ -47,8 +39,4 @@ def _with_hints(marked: re.Match[str]) -> str:
     return _COPY.sub(start + r"\1\2.L2::cache_hint [target]\4, policy; }", ptx)
 
 
-def _make_hinted_ptx(*arguments: Any, **keywords: Any) -> str:
-    return _MARKED.sub(_with_hints, _make_ptx(*arguments, **keywords))
-
-
-CUDABackend.make_ptx = _make_hinted_ptx
+triton_compat.rewrite_ptx(lambda ptx: _MARKED.sub(_with_hints, ptx))

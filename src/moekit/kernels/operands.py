@@ -17,7 +17,7 @@ Strides = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Layout:
+class MatrixLayout:
     """How a stack of matrices is stored. Strides are in elements, by expert, row and column."""
 
     rows: int  # 0 for activations, whose count is not compiled in
@@ -43,7 +43,7 @@ class Layout:
 
     @property
     def scaled_after(self) -> bool:
-        """Whether scales multiply the fp32 products, as 16 bits cannot hold them."""
+        """Whether scales multiply the fp32 accumulators, as 16 bits cannot hold them."""
         return self.element != "float" and not self.scaled_before
 
 
@@ -55,7 +55,7 @@ class Matrix(NamedTuple):
     global_scale: Any
     zero_point: Any
     bias: Any
-    layout: Any  # a constexpr Layout
+    layout: Any  # a constexpr MatrixLayout
 
 
 def as_matrix(
@@ -64,18 +64,18 @@ def as_matrix(
     *,
     fp8_type: bool = True,
 ) -> Matrix:
-    """Views only. Without `fp8_type`, for cards that lack it, E4M3 data goes as bytes."""
+    """Views only. Without `fp8_type`, for GPUs that lack it, E4M3 data goes as bytes."""
     *stack, rows, columns = values.shape
     if not stack and isinstance(values, torch.Tensor):
         return Matrix(values, None, None, None, None, _plain_rows(columns))
     rows = rows if stack else 0
     bias_strides = () if bias is None else bias.stride()
     if isinstance(values, torch.Tensor):
-        layout = Layout(rows, columns, _strides(values), bias_strides=bias_strides)
+        layout = MatrixLayout(rows, columns, _strides(values), bias_strides=bias_strides)
         return Matrix(values, None, None, None, bias, tl.constexpr(layout))
     format, data, scale = values.format, values.data, values.scale
     overall, zero_point = values.global_scale, getattr(values, "zero_point", None)
-    layout = Layout(
+    layout = MatrixLayout(
         rows,
         columns,
         _strides(data),
@@ -98,7 +98,7 @@ def as_matrix(
 @functools.cache
 def _plain_rows(columns: int) -> tl.constexpr:
     """Kept, as every call needs it."""
-    return tl.constexpr(Layout(0, columns, (0, columns, 1)))
+    return tl.constexpr(MatrixLayout(0, columns, (0, columns, 1)))
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:

@@ -14,9 +14,9 @@ from moekit.formats.groups import divide
 from moekit.formats.int8 import INT8_MAX
 from moekit.formats.tensors import QuantizedRows, has_tensor_scale
 from moekit.kernels.decoders import decode_e4m3, decode_ue8m0
-from moekit.kernels.launching import Launcher
+from moekit.kernels.launcher import Launcher
 from moekit.kernels.operands import dense
-from moekit.kernels.overlap import await_previous, overlaps
+from moekit.kernels.pdl import pdl_wait, supports_pdl
 
 SMALLEST_MAXIMUM = tl.constexpr(codec.SMALLEST_MAXIMUM)
 LARGEST_E4M3 = tl.constexpr(E4M3_MAX)
@@ -77,7 +77,7 @@ def _divide(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
     return quotient
 
 
-class Rounding(NamedTuple):
+class QuantizeJob(NamedTuple):
     """Rows, and where their codes and scales go."""
 
     x: Any
@@ -90,7 +90,7 @@ class Rounding(NamedTuple):
 
 
 @triton.jit
-def quantize_block(job: Rounding, block: tl.tensor, rows: tl.tensor, most: tl.constexpr) -> None:
+def quantize_block(job: QuantizeJob, block: tl.tensor, rows: tl.tensor, most: tl.constexpr) -> None:
     """The `block`th run of whole groups, of up to `most` values."""
     format: tl.constexpr = job.format
     width: tl.constexpr = job.width
@@ -136,12 +136,12 @@ def quantize_block(job: Rounding, block: tl.tensor, rows: tl.tensor, most: tl.co
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _quantize(job: Rounding, rows: tl.tensor, most: tl.constexpr) -> None:
-    await_previous()
+def _quantize(job: QuantizeJob, rows: tl.tensor, most: tl.constexpr) -> None:
+    pdl_wait()
     quantize_block(job, tl.program_id(0), rows, most)
 
 
-def blocks_of(job: Rounding, most: int) -> int:
+def blocks_of(job: QuantizeJob, most: int) -> int:
     """How often `quantize_block` has to run."""
     groups = job.x.shape[0] * -(-job.width.value // job.size.value)
     return -(-groups // max(1, most // job.size.value))
@@ -155,14 +155,14 @@ def quantize_rows(
     dtype: torch.dtype,
 ) -> QuantizedRows:
     """`x` is contiguous, `static` is an fp32 scalar, and `dtype` is the experts' output's."""
-    job = rounding_of(x, format, static)
+    job = quantize_job(x, format, static)
     warps = min(16, 4 * -(-job.size.value // _VALUES))
     arguments = (_quantize, blocks_of(job, _VALUES), job, x.shape[0], _VALUES)
-    launcher.start(*arguments, num_warps=warps, launch_pdl=overlaps(x.device))
-    return rounded_rows(job, dtype)
+    launcher.start(*arguments, num_warps=warps, launch_pdl=supports_pdl(x.device))
+    return quantized_rows(job, dtype)
 
 
-def rounding_of(x: torch.Tensor, format: Format, static: torch.Tensor | None) -> Rounding:
+def quantize_job(x: torch.Tensor, format: Format, static: torch.Tensor | None) -> QuantizeJob:
     rows, width = x.shape
     nibbles = format.element == "e2m1"
     if static is None and has_tensor_scale(format):
@@ -177,10 +177,10 @@ def rounding_of(x: torch.Tensor, format: Format, static: torch.Tensor | None) ->
     else:
         stored = torch.float32 if format.scale_type == "float" else torch.uint8
         scales = x.new_empty(rows, per_row, dtype=stored)
-    return Rounding(x, static, data, scales, *map(tl.constexpr, (format, width, size)))
+    return QuantizeJob(x, static, data, scales, *map(tl.constexpr, (format, width, size)))
 
 
-def rounded_rows(job: Rounding, dtype: torch.dtype) -> QuantizedRows:
+def quantized_rows(job: QuantizeJob, dtype: torch.dtype) -> QuantizedRows:
     """Only after the job's launch, since some formats' scales are converted here."""
     format, width = job.format.value, job.width.value
     data = job.data.view({"e4m3": E4M3, "int8": torch.int8}.get(format.element, torch.uint8))

@@ -1,4 +1,4 @@
-"""The order of columns in which packed weights meet activations on the tensor cores.
+"""The order of columns in which quantized weights meet activations on the tensor cores.
 
 A sum does not care about its order. So weights stay as checkpoints store them, a thread decodes
 16 consecutive columns in the order that is cheapest, and the activations move to match. In every

@@ -13,16 +13,18 @@ from moekit.options import Options
 from moekit.router import scores_of
 from moekit.routing import route
 
-# Relative L2 error against fp32 on the same weights, by how activations are rounded.
+# Relative L2 error against fp32 on the same weights, by how activations are quantized.
 _BOUNDS = {None: 1e-2, "e4m3": 6e-2, "int8": 6e-2, "e2m1": 3e-1}
 
 
 def exact_output(layer: MoE, batch: Batch) -> torch.Tensor:
-    """The reference's fp32 output, with no rounding of activations."""
+    """The reference's fp32 output, with no activation quantization."""
     x, logits = batch
     experts = description_of(layer.experts)
-    unrounded = dataclasses.replace(experts, options=Options())
-    return ReferenceBackend(unrounded).run(x.float(), route(scores_of(layer.router, logits, None)))
+    unquantized = dataclasses.replace(experts, options=Options())
+    return ReferenceBackend(unquantized).run(
+        x.float(), route(scores_of(layer.router, logits, None))
+    )
 
 
 def relative_error(found: torch.Tensor, exact: torch.Tensor) -> float:
@@ -30,5 +32,5 @@ def relative_error(found: torch.Tensor, exact: torch.Tensor) -> float:
     return float(((found.float() - exact).norm() / exact.norm()).nan_to_num(torch.inf))
 
 
-def error_bound(rounding: Format | None) -> float:
-    return _BOUNDS[None if rounding is None else rounding.element]
+def error_bound(format: Format | None) -> float:
+    return _BOUNDS[None if format is None else format.element]

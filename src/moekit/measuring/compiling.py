@@ -7,16 +7,16 @@ import os
 import signal
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
 
 import torch
 
 from moekit.backends.triton.backend import TritonBackend
 from moekit.experts import description_of
+from moekit.kernels import BuildError
 from moekit.layer import MoE
 from moekit.measuring.workloads import Workload, random_layer
 from moekit.router import scores_of
-from moekit.tuning.records import Config
+from moekit.tuning.records import KernelConfig
 
 _META = torch.device("meta")
 _MOST_WORKERS = 16
@@ -39,18 +39,9 @@ def compilers() -> Iterator[ProcessPoolExecutor]:
 
 
 def _start_worker(device: int) -> None:
-    from triton.runtime.jit import JITFunction
-
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops the pool
     os.nice(19)  # the parent is timing meanwhile
     torch.cuda.set_device(device)
-    run = JITFunction.run
-
-    def compile_only(function: Any, *arguments: Any, warmup: bool, **options: Any) -> None:
-        # Reading `run` builds the launcher too, and raises if the kernel does not fit the card.
-        _ = run(function, *arguments, warmup=True, **options).run
-
-    JITFunction.run = compile_only
 
 
 @functools.cache
@@ -58,13 +49,17 @@ def weightless_layer(workload: Workload) -> MoE:
     return random_layer(workload, _META)
 
 
-def compile_config(workload: Workload, tokens: int, config: Config | None) -> None:
+def compile_config(workload: Workload, tokens: int, config: KernelConfig | None) -> None:
     """Without `config`, whichever the layer would choose."""
+    from moekit.backends.triton.pipeline import Pipeline  # which needs Triton
+
     layer, shape = weightless_layer(workload), workload.shape
     backend = TritonBackend(description_of(layer.experts))
     x = torch.empty(tokens, shape.hidden, dtype=workload.dtype, device=_META)
     scores = scores_of(layer.router, torch.empty(tokens, shape.experts, device=_META), None)
     config = config or backend.config(backend.schedule(shape.top_k, workload.dtype), tokens)
     # The process that runs the config meets the same error, and deals with it.
-    with contextlib.suppress(Exception):
-        backend.launches(shape.top_k).run(x, scores, config, summed=True)
+    with contextlib.suppress(BuildError):
+        Pipeline(backend.description, backend.gpu, shape.top_k, compile_only=True).run(
+            x, scores, config, summed=True
+        )

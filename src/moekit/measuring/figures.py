@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from moekit.backends.triton.backend import TritonBackend
-from moekit.backends.triton.support import rounding
+from moekit.backends.triton.schedule import activation_formats
 from moekit.errors import MoEError
 from moekit.experts import backend_of
 from moekit.layer import MoE
@@ -29,7 +29,7 @@ def measure(workload: Workload, layer: MoE, tokens: int, ceilings: Ceilings) -> 
     """From logits to output. A wrong output has no time, and is refused."""
     device = backend_of(layer.experts).description.device
     batches = random_batches(workload, tokens, device)
-    # First, as the reference's work would leave the card hot.
+    # First, as the reference's work would leave the GPU hot.
     time = time_calls(lambda x, logits: layer(x, logits=logits), batches, device)
     error, kernel = check(layer, batches[0], exact_output(layer, batches[0]))
     work = work_of(layer, tokens, workload.dtype)
@@ -42,14 +42,15 @@ def check(layer: MoE, batch: Batch, exact: torch.Tensor) -> tuple[float, str]:
     """The output's error and the kernel that gave it. One past its bound is refused."""
     backend, (x, logits) = backend_of(layer.experts), batch
     error = relative_error(layer(x, logits=logits), exact)
-    kernel, rounded = backend.name, backend.description.named_input_format
+    kernel, quantized = backend.name, backend.description.named_input_format
     if isinstance(backend, TritonBackend):
-        config = backend.config(backend.schedule(layer.router.top_k, x.dtype), len(x))
+        schedule = backend.schedule(layer.router.top_k, x.dtype)
+        config = backend.config(schedule, len(x))
         kernel = str(config)
-        rounded, _ = rounding(backend.description, backend.card, config, x.dtype)
-    if error > error_bound(rounded):
+        quantized, _ = activation_formats(schedule.call, config)
+    if error > error_bound(quantized):
         raise MoEError(
             f"at {len(x)} tokens the error of {kernel} is {error:.3g}; "
-            f"expected at most {error_bound(rounded)}"
+            f"expected at most {error_bound(quantized)}"
         )
     return error, kernel

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from moekit.backends.triton.backend import TritonBackend, failed_to_build
-from moekit.backends.triton.support import rounding
+from moekit.backends.triton.backend import TritonBackend
+from moekit.backends.triton.schedule import activation_formats
+from moekit.backends.triton.variants import KERNELS
 from moekit.errors import MoEError
 from moekit.experts import description_of
-from moekit.kernels.tile import Tile
+from moekit.kernels import BuildError
 from moekit.layer import MoE
 from moekit.measuring.accuracy import error_bound, exact_output, relative_error
 from moekit.measuring.compiling import compile_config, compilers, weightless_layer
@@ -23,13 +24,13 @@ from moekit.measuring.workloads import Workload, random_batches, random_layer
 from moekit.router import scores_of
 from moekit.routing import Scores
 from moekit.tuning import files
-from moekit.tuning.candidates import families
-from moekit.tuning.records import Config
+from moekit.tuning.records import KernelConfig
+from moekit.tuning.search import search_spaces
 
 _FINALISTS = 4
 _BREADTH = 3
 _TRIAL_MICROSECONDS = 6000
-# A family that starts this far behind the best has never caught up.
+# A search space that starts this far behind the best has never caught up.
 _HOPELESS = 1.5
 
 
@@ -39,9 +40,9 @@ class Step(NamedTuple):
     workload: Workload
     tokens: int
     path: Path
-    config: Config
+    config: KernelConfig
     microseconds: float | None  # None if the file had it already
-    wrong: dict[Config, float]  # candidates that were rejected, with their errors
+    wrong: dict[KernelConfig, float]  # candidates that were rejected, with their errors
 
 
 def tune(
@@ -54,30 +55,32 @@ def tune(
 ) -> Iterator[Step]:
     """Each workload's file is rewritten after every count, so that a stopped run can go on."""
     with compilers() as pool:
-        jobs = [_Job(workload, counts, folder, pool, again=again) for workload in workloads]
+        jobs = [
+            _WorkloadTuner(workload, counts, folder, pool, again=again) for workload in workloads
+        ]
         for job in jobs:
             yield from job.run(device)
 
 
-class _Job:
+class _WorkloadTuner:
     """One workload. Its candidates start to compile at once."""
 
     def __init__(
         self, workload: Workload, counts: Sequence[int], folder: Path, pool: Executor, again: bool
     ) -> None:
         backend = TritonBackend(description_of(weightless_layer(workload).experts))
-        problem, card = backend.schedule(workload.shape.top_k, workload.dtype).problem, backend.card
+        problem = backend.schedule(workload.shape.top_k, workload.dtype).problem
         self.workload, self.counts = workload, counts
-        self.path = folder / files.file_name(problem, card)
-        self.entries = files.read_to_extend(self.path, problem, card)
+        self.path = folder / files.file_name(problem)
+        self.entries = files.read_to_extend(self.path, problem, KERNELS)
         self.waits: dict[int, list[Future[None]]] = {}
-        started: dict[tuple[Config, bool, int | None], Future[None]] = {}
+        started: dict[tuple[KernelConfig, bool, int | None], Future[None]] = {}
         for tokens in counts if again else [one for one in counts if one not in self.entries]:
             self.waits[tokens] = []
-            for family in families(problem, card, tokens):
-                for index, config in enumerate(family.covering()):
+            for space in search_spaces(problem, KERNELS, tokens):
+                for index, config in enumerate(space.covering()):
                     # A GEMM differs only at one token, where the router is fused. The small kernels
-                    # differ with every count, so a family's first config compiles for each.
+                    # differ with every count, so a search space's first config compiles for each.
                     key = (config, tokens == 1, None if index else tokens)
                     if key not in started:
                         started[key] = pool.submit(compile_config, workload, tokens, config)
@@ -102,6 +105,7 @@ class Trials:
     def __init__(self, workload: Workload, layer: MoE, tokens: int) -> None:
         self.workload, self.layer, self.tokens = workload, layer, tokens
         self.backend = TritonBackend(description_of(layer.experts))
+        self.schedule = self.backend.schedule(workload.shape.top_k, workload.dtype)
         self.device = self.backend.description.device
         batches = random_batches(workload, tokens, self.device)
         self.exact = exact_output(layer, batches[0])
@@ -109,16 +113,15 @@ class Trials:
         # Calls that read half a gigabyte find nothing in the cache, so few batches will do.
         if work_of(layer, tokens, workload.dtype).bytes_moved > 1 << 29:
             self.calls = self.calls[:4]
-        self.times: dict[Config, float] = {}
-        self.wrong: dict[Config, float] = {}  # with each one's error
+        self.times: dict[KernelConfig, float] = {}
+        self.wrong: dict[KernelConfig, float] = {}  # with each one's error
 
-    def best(self) -> Config:
-        problem = self.backend.schedule(self.workload.shape.top_k, self.workload.dtype).problem
-        tried = families(problem, self.backend.card, self.tokens)
-        # The card has idled while kernels compiled, and the first time that it gives is too long.
+    def best(self) -> KernelConfig:
+        tried = search_spaces(self.schedule.problem, KERNELS, self.tokens)
+        # The GPU has idled while kernels compiled, and the first time that it gives is too long.
         if self.time(tried[0].start) < math.inf:
             self.times[tried[0].start] = self._measure(tried[0].start, _TRIAL_MICROSECONDS)
-        fastest = min(self.time(family.start) for family in tried)
+        fastest = min(self.time(space.start) for space in tried)
         for start, ups, downs in tried:
             if not _HOPELESS * fastest < self.time(start) < math.inf:
                 self._descend(start, ups, downs)
@@ -126,29 +129,29 @@ class Trials:
         finalists = [config for config in finalists if self.time(config) < math.inf]
         if not finalists:
             raise MoEError(f"no config builds and gives the right result at {self.tokens} tokens")
-        # There and back, as the card slows while it heats.
+        # There and back, as the GPU slows while it heats.
         times = dict.fromkeys(finalists, 0.0)
         for config in (*finalists, *reversed(finalists)):
             times[config] += self._measure(config, 4 * _TRIAL_MICROSECONDS) / 2
         self.times |= times
         return min(finalists, key=self.time)
 
-    def _descend(self, config: Config, ups: list[Tile], downs: list[Tile]) -> None:
+    def _descend(self, config: KernelConfig, ups: list[Any], downs: list[Any]) -> None:
         """One GEMM at a time. They overlap, so the best down tile can change the best up tile."""
         # At one token, which programs share a processor matters more than either tile.
         breadth = _BREADTH if self.tokens == 1 else 1
 
-        def best(starts: list[Config], side: str, tiles: list[Tile]) -> list[Config]:
+        def best(starts: list[KernelConfig], side: str, tiles: list[Any]) -> list[KernelConfig]:
             changes: list[dict[str, Any]] = [{side: tile} for tile in tiles]
             tried = (dataclasses.replace(start, **change) for start in starts for change in changes)
-            leaders: dict[Tile, Config] = {}
+            leaders: dict[Any, KernelConfig] = {}
             for one in sorted(tried, key=self.time):
                 leaders.setdefault(getattr(one, side), one)
             return list(leaders.values())[:breadth]
 
         best(best(best([config], "up", ups), "down", downs), "up", ups)
 
-    def time(self, config: Config) -> float:
+    def time(self, config: KernelConfig) -> float:
         """Microseconds: infinite if it does not build, or is wrong."""
         if config not in self.times:
             self.times[config] = (
@@ -156,24 +159,20 @@ class Trials:
             )
         return self.times[config]
 
-    def _run(self, config: Config, x: torch.Tensor, scores: Scores) -> torch.Tensor:
-        return self.backend.launches(scores.rule.top_k).run(x, scores, config, summed=True)
+    def _run(self, config: KernelConfig, x: torch.Tensor, scores: Scores) -> torch.Tensor:
+        return self.backend.pipeline(scores.rule.top_k).run(x, scores, config, summed=True)
 
-    def _is_right(self, config: Config) -> bool:
+    def _is_right(self, config: KernelConfig) -> bool:
         try:
             error = relative_error(self._run(config, *self.calls[0]), self.exact)
-        except Exception as failure:
-            if failed_to_build(failure):
-                return False
-            raise
-        format, _ = rounding(
-            self.backend.description, self.backend.card, config, self.workload.dtype
-        )
+        except BuildError:
+            return False
+        format, _ = activation_formats(self.schedule.call, config)
         if error > error_bound(format):
             self.wrong[config] = error
         return config not in self.wrong
 
-    def _measure(self, config: Config, budget: float) -> float:
+    def _measure(self, config: KernelConfig, budget: float) -> float:
         expected = min(self.times.values(), default=math.inf)
         replays = max(2, min(15, round(budget / (expected * len(self.calls)))))
         return time_calls(functools.partial(self._run, config), self.calls, self.device, replays)

@@ -3,7 +3,7 @@
 The names in `__all__` are provisional: they may change between releases.
 """
 
-from moekit.parallel.planner import plan_placement
+from moekit.parallel.eplb import plan_placement
 from moekit.parallel.registry import open_transport, register_transport
 from moekit.parallel.slabs import Slabs, to_slabs
 from moekit.parallel.transport import Batch, Channel, Transport

@@ -1,1 +1,1 @@
-"""Which kernel and which tiles a batch gets."""
+"""Tuned files, and the configs that the tuner searches. It knows kernels only as `Tunable`."""

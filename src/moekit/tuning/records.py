@@ -1,39 +1,40 @@
-"""What tiles are chosen for, and what is chosen."""
+"""What tiles are chosen for, what is chosen, and what tuning asks of a kernel."""
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 
-from moekit.kernels.tile import Tile
-
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     name: str
     architecture: int  # 90 for sm_90
-    processors: int
+    num_sms: int
     shared_bytes: int  # that one program may use
 
 
 @functools.cache
-def card_of(device: torch.device) -> Card:
-    """Weights that are not loaded yet count as being on the current card."""
+def gpu_of(device: torch.device) -> Gpu:
+    """Weights that are not loaded yet count as being on the current GPU."""
     if device.type == "meta" and torch.cuda.is_available():
         device = torch.device("cuda")
     if device.type != "cuda" or not torch.cuda.is_available():
-        return Card("no GPU", 0, 1, 99 << 10)
+        return Gpu("no GPU", 0, 1, 99 << 10)
     found = torch.cuda.get_device_properties(device)
     architecture = 10 * found.major + found.minor
     shared = found.shared_memory_per_block_optin  # type: ignore[attr-defined]
-    return Card(found.name, architecture, found.multi_processor_count, shared)
+    return Gpu(found.name, architecture, found.multi_processor_count, shared)
 
 
 @dataclass(frozen=True)
 class Problem:
-    """One layer's experts and the kind of call, as far as they bear on speed."""
+    """One layer's experts, their GPU and the kind of call, as far as they bear on speed."""
 
-    experts: int  # on this card
+    gpu: Gpu
+    experts: int  # on this GPU
     top_k: int
     hidden: int
     intermediate: int
@@ -41,20 +42,15 @@ class Problem:
     format: str  # of the weights, and of the activations where that is not "auto"
     weight_bits: int
     value_bits: int  # of the layer's dtype
-    kernels: tuple[str, ...]  # that can run it
-    stepwise: bool = False  # whether the wide kernel would meet scales that change along a row
+    kernels: tuple[str, ...]  # that can run it, in the order of preference
+    scales_along_k: bool = False  # whether W8A8 MMAs would meet scales that change along K
 
     @property
     def block_scales(self) -> bool:
         return "fp8-block" in self.format
 
-    def takes(self, config: "Config") -> bool:
-        """One tuned file serves calls that can use different kernels, such as bf16 and fp32."""
-        crowded = config.kernel == "wide" and config.tokens == 192 and self.stepwise
-        return config.kernel in self.kernels and not crowded
-
-    def columns(self, up: bool) -> int:
-        """Of the up projection's weights, or else the down projection's."""
+    def size_k(self, up: bool) -> int:
+        """Of the up GEMM, or else of the down GEMM."""
         return self.hidden if up else self.intermediate
 
     def load(self, tokens: int) -> float:
@@ -63,11 +59,35 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Config:
-    kernel: str  # "portable", or on Hopper "token", "packed" or "wide"
-    tokens: int  # of a tile
-    up: Tile
-    down: Tile
+class KernelConfig:
+    kernel: str
+    block_m: int
+    up: Any  # each of the kernel's `tile_type`
+    down: Any
 
     def __str__(self) -> str:
-        return f"{self.kernel}, {self.tokens} tokens a tile, up {self.up}, down {self.down}"
+        return f"{self.kernel}, block_m={self.block_m}, up ({self.up}), down ({self.down})"
+
+
+class Candidates(NamedTuple):
+    """What a kernel wants tried for one token count."""
+
+    block_ms: list[int]
+    decisive: bool = False  # no kernel after it in the order of preference can win
+
+
+class Tunable(Protocol):
+    """The part of a `GemmKernel` that files and the search use."""
+
+    name: ClassVar[str]
+    tile_type: ClassVar[type]
+    runs_everything: ClassVar[bool]
+
+    def candidates(self, problem: Problem, tokens: int) -> Candidates: ...
+
+    def legal_tiles(self, problem: Problem, block_m: int, *, up: bool) -> list[Any]: ...
+
+    def config_fault(self, problem: Problem, config: KernelConfig) -> str | None: ...
+
+
+Kernels = Mapping[str, Tunable]

@@ -1,13 +1,14 @@
-"""The tuned files of vLLM and SGLang, as tiles for the portable kernel."""
+"""The tuned files of vLLM and SGLang, as tiles for the kernel that runs everything."""
 
+import dataclasses
 import json
 import re
 from pathlib import Path
 from typing import Any
 
 from moekit.errors import MoEError
-from moekit.kernels.tile import Tile
-from moekit.tuning.records import Card, Config, Problem
+from moekit.kernels.gemm.tile import Tile
+from moekit.tuning.records import KernelConfig, Kernels, Problem
 
 # Their tags for our formats: a dtype, then a block shape or a per-channel flag.
 _TAGS = {
@@ -22,9 +23,10 @@ _TAGS = {
 }
 
 
-def find(folder: Path, problem: Problem, card: Card, triton: str) -> list[Path]:
+def find(folder: Path, problem: Problem, triton: str) -> list[Path]:
     """Best first: this Triton's folder, those of others from the newest on, then no version."""
-    devices = {card.name.replace(" ", "_")} | ({"NVIDIA_H200"} if "H200" in card.name else set())
+    gpu = problem.gpu.name
+    devices = {gpu.replace(" ", "_")} | ({"NVIDIA_H200"} if "H200" in gpu else set())
     # SGLang counts INT4's intermediate size in bytes.
     sizes = [
         problem.intermediate,
@@ -71,16 +73,18 @@ def read_object(path: Path) -> dict[str, Any]:
     return content
 
 
-def read(path: Path, problem: Problem) -> dict[int, Config]:
+def read(path: Path, problem: Problem, kernels: Kernels) -> dict[int, KernelConfig]:
     """SGLang's `_down` file, where there is one, gives the second GEMM its own tiles."""
     ups, separate = _entries(path), path.with_name(f"{path.stem}_down.json")
     downs = _entries(separate) if separate.is_file() else ups
-    configs = {}
-    for count, (tokens, up) in ups.items():
+    configs, kernel = {}, next(one.name for one in kernels.values() if one.runs_everything)
+    for count, (block_m, up) in ups.items():
         down = downs[min(downs, key=lambda other: abs(other - count))][1]
-        # Their first GEMM's rows run over gate and up, where ours count one of the two.
-        rows = max(16, up.rows // 2) if problem.gated else up.rows
-        configs[count] = Config("portable", tokens, Tile(rows, up.depth, up.stages, up.warps), down)
+        # Their first GEMM's block_n runs over gate and up, where ours counts one of the two.
+        block_n = max(16, up.block_n // 2) if problem.gated else up.block_n
+        configs[count] = KernelConfig(
+            kernel, block_m, dataclasses.replace(up, block_n=block_n), down
+        )
     return configs
 
 

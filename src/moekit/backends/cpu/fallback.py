@@ -8,7 +8,7 @@ import torch
 from moekit.activation import activate
 from moekit.backends.cpu.products import PIECE, Batch, Projection
 from moekit.backends.interface import Description, Rows
-from moekit.backends.rounding import hidden_values, input_values
+from moekit.backends.quantized_inputs import hidden_values, input_values
 from moekit.formats.gate_up import join_gate_up, split_gate_up
 from moekit.formats.tensors import has_tensor_scale
 from moekit.inference import without_autocast

@@ -11,7 +11,7 @@ import torch
 from moekit.activation import Activation
 from moekit.backends.cpu import matrices, threads
 from moekit.backends.interface import Description, Rows
-from moekit.backends.rounding import hidden_values, input_values
+from moekit.backends.quantized_inputs import hidden_values, input_values
 from moekit.formats.weights import Weight
 from moekit.kernels.cpu import isa, pipeline
 from moekit.kernels.cpu.activation import activation_kernel

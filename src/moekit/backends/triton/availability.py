@@ -7,7 +7,7 @@ import os
 
 import torch
 
-from moekit.tuning.records import card_of
+from moekit.tuning.records import gpu_of
 
 _STAY = contextlib.nullcontext()
 
@@ -24,8 +24,8 @@ def why_unavailable(device: torch.device) -> str | None:
         return "its kernels are for NVIDIA GPUs"
     if not _installed():
         return "Triton is not installed"
-    if torch.cuda.is_available() and (found := card_of(device).architecture) < 80:
-        return f"it needs sm_80 or later, and the card is sm_{found}"
+    if torch.cuda.is_available() and (found := gpu_of(device).architecture) < 80:
+        return f"it needs sm_80 or later, and the GPU is sm_{found}"
     return None
 
 

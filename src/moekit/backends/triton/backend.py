@@ -2,8 +2,6 @@
 
 import functools
 import itertools
-import warnings
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -12,18 +10,18 @@ from moekit.backends.chunks import in_chunks, tokens_per_chunk
 from moekit.backends.interface import Backend, Description, Rows
 from moekit.backends.routing import route_on_device
 from moekit.backends.triton.availability import interpreted, on_device, why_unavailable
-from moekit.backends.triton.support import UNBUILDABLE, problem_of, rounding
+from moekit.backends.triton.kernel import CallKind
+from moekit.backends.triton.schedule import Schedule, activation_formats, step_of
 from moekit.formats.format import Format
 from moekit.formats.tensors import QuantizedRows
+from moekit.kernels import BuildError
 from moekit.routing import Routing, Scores
-from moekit.tuning import files
-from moekit.tuning.records import Config, card_of
-from moekit.tuning.schedule import Schedule, step_of
+from moekit.tuning.records import KernelConfig, gpu_of
 
 if TYPE_CHECKING:
-    from moekit.backends.triton.launches import Launches
+    from moekit.backends.triton.pipeline import Pipeline
 
-_MOST_UNPLANNED_PAIRS = 512
+_MOST_UNPERMUTED_ROUTES = 512
 _DESCRIBED_TOKENS = 1 << 14
 
 
@@ -32,11 +30,11 @@ class TritonBackend(Backend):
 
     def __init__(self, description: Description) -> None:
         super().__init__(description)
-        self.card = card_of(description.device)
+        self.gpu = gpu_of(description.device)
         self._experts = (description.local_experts, description.global_experts)
         self._schedules: dict[tuple[int, torch.dtype, Format | None], Schedule] = {}
         self._chunks: dict[tuple[int, torch.dtype], int] = {}
-        self._launches: dict[int, Launches] = {}
+        self._pipelines: dict[int, Pipeline] = {}
 
     @classmethod
     def declines(cls, description: Description, device: torch.device) -> str | None:
@@ -61,32 +59,30 @@ class TritonBackend(Backend):
 
     def schedule(self, top_k: int, dtype: torch.dtype, rows: Format | None = None) -> Schedule:
         if (top_k, dtype, rows) not in self._schedules:
-            problem = problem_of(self.description, self.card, top_k, dtype, rows)
-            invariant = self.description.options.batch_invariant
-            self._schedules[top_k, dtype, rows] = Schedule(
-                problem, self.card, batch_invariant=invariant
-            )
+            call = CallKind(self.description, self.gpu, top_k, dtype, rows)
+            self._schedules[top_k, dtype, rows] = Schedule(call)
         return self._schedules[top_k, dtype, rows]
 
-    def launches(self, top_k: int) -> "Launches":
-        if top_k not in self._launches:
-            from moekit.backends.triton.launches import Launches  # which needs Triton
+    def pipeline(self, top_k: int) -> "Pipeline":
+        if top_k not in self._pipelines:
+            from moekit.backends.triton.pipeline import Pipeline  # which needs Triton
 
-            self._launches[top_k] = Launches(self.description, self.card, top_k)
-        return self._launches[top_k]
+            self._pipelines[top_k] = Pipeline(self.description, self.gpu, top_k)
+        return self._pipelines[top_k]
 
     def _run(self, x: Rows, choice: Routing | Scores, *, summed: bool) -> torch.Tensor:
-        scored = isinstance(choice, Scores)
-        top_k = choice.rule.top_k if isinstance(choice, Scores) else choice.ids.shape[1]
-        launches = self.launches(top_k)
+        if isinstance(choice, Scores):
+            top_k, expected = choice.rule.top_k, None
+        else:
+            top_k, expected = choice.ids.shape[1], choice.expected_rows
+        pipeline = self.pipeline(top_k)
         schedule = self.schedule(top_k, x.dtype, x.format if isinstance(x, QuantizedRows) else None)
-        expected = None if scored else choice.expected_rows  # type: ignore[union-attr]
         config = self.config(schedule, x.shape[0], expected, summed=summed)
         try:
             with on_device(self.description.device):
-                return launches.run(x, choice, config, summed=summed)
-        except Exception as error:
-            if not (failed_to_build(error) and self._step_down(schedule, config, error)):
+                return pipeline.run(x, choice, config, summed=summed)
+        except BuildError as error:
+            if not schedule.give_up(config, str(error)):
                 raise
         return self._run(x, choice, summed=summed)
 
@@ -97,35 +93,19 @@ class TritonBackend(Backend):
         expected_rows: int | None = None,
         *,
         summed: bool = True,
-    ) -> Config:
+    ) -> KernelConfig:
         top_k, live = schedule.problem.top_k, self._live(tokens)
         live = min(tokens, live if expected_rows is None else expected_rows // top_k)
-        return schedule.config(live, planned=not summed or _needs_plan(tokens, live, top_k))
+        return schedule.config(live, permuted=not summed or _needs_permutation(tokens, live, top_k))
 
     def _live(self, tokens: int) -> int:
         """How many tokens' worth of routes the expert map is expected to keep."""
         return tokens * self._experts[0] // self._experts[1]
 
-    def _step_down(self, schedule: Schedule, config: Config, error: Exception) -> bool:
-        """Give up whatever asked for a config that does not build, if there is a safer choice."""
-        reason = f"{type(error).__name__}: {str(error).strip().splitlines()[-1]}"
-        if config in schedule.tuned.entries.values() and Path(schedule.tuned.source).is_file():
-            files.warn_once(Path(schedule.tuned.source), f"{config} does not build ({reason})")
-            schedule.forget_file()
-        elif config.kernel != "portable":
-            UNBUILDABLE[config.kernel] = reason
-            warnings.warn(
-                f"this Triton cannot build the {config.kernel} kernel ({reason})", stacklevel=2
-            )
-            self._schedules.clear()
-        else:
-            return False
-        return True
-
     def _token_bytes(self, top_k: int, dtype: torch.dtype) -> int:
         layer = self.description
         width, channels = layer.hidden_size, layer.intermediate_size
-        # Rounding by name can take fp32 copies, to find a scale that spans the batch.
+        # Quantizing by name can take fp32 copies, to find a scale that spans the batch.
         copies = 12 if layer.named_input_format else 0
         route = max((6 + copies) * channels, dtype.itemsize * (channels + width) + channels // 4)
         return (
@@ -145,7 +125,7 @@ class TritonBackend(Backend):
 
     def workspace_bytes(self, tokens: int, top_k: int) -> int:
         layer = self.description
-        # The plan's counters, the wide kernel's spare rows, and what the allocator rounds up.
+        # The permutation's counters, a kernel's unused rows, and what the allocator rounds up.
         sizes = layer.local_experts + layer.hidden_size + layer.intermediate_size
         fixed = 1024 * sizes + (8 << 20)
         return fixed + max(
@@ -155,14 +135,14 @@ class TritonBackend(Backend):
         )
 
     def warmup_sizes(self, max_tokens: int, top_k: int) -> list[int]:
-        from moekit.kernels.planner import variant
+        from moekit.backends.triton.pipeline import permute_strategy
 
         layer, sizes = self.description, dict[object, int]()
         for tokens in range(1, min(max_tokens, self._chunk(top_k, self._dtypes()[0])) + 1):
             live = self._live(tokens)
-            limits = (tokens == 1, _needs_plan(tokens, live, top_k))
-            planning = variant(tokens, top_k, layer.global_experts)
-            sizes.setdefault((step_of(live), planning, limits), tokens)
+            limits = (tokens == 1, _needs_permutation(tokens, live, top_k))
+            strategy = permute_strategy(tokens, top_k, layer.global_experts)
+            sizes.setdefault((step_of(live), strategy, limits), tokens)
         return sorted({*sizes.values(), max_tokens})
 
     def describe(self, top_k: int) -> list[str]:
@@ -173,31 +153,20 @@ class TritonBackend(Backend):
 
         def how(tokens: int) -> str:
             config = self.config(schedule, tokens)
-            first, second = rounding(self.description, self.card, config, dtype)
-            rounded = (
-                "not rounded"
-                if first is None
-                else first
-                if first == second
-                else f"{first}, then {second}"
-            )
-            return f"{config.kernel} kernel, activations {rounded}"
+            first, second = activation_formats(schedule.call, config)
+            formats = first if first == second else f"{first}, then {second}"
+            return f"{config.kernel} kernel, activations {formats or 'not quantized'}"
 
         for text, run in itertools.groupby(counts, how):
             start = next(run)
             lines.append(f"from {start} token{'s' * (start > 1)}: {text}")
-        return lines + [f"no {name} kernel: {reason}" for name, reason in UNBUILDABLE.items()]
+        lines += [f"no {name} kernel: {reason}" for name, reason in schedule.declined.items()]
+        return lines + [
+            f"does not build: {one} ({why})" for one, why in schedule.unbuildable.items()
+        ]
 
 
-def _needs_plan(tokens: int, live: int, top_k: int) -> bool:
-    """In the token kernel a hole takes over half the time of a route, where a plan drops it."""
+def _needs_permutation(tokens: int, live: int, top_k: int) -> bool:
+    """Without one a hole takes over half the time of a route. A permutation drops it."""
     holes = tokens > 2 and step_of(live) < step_of(tokens)
-    return holes or tokens * top_k > _MOST_UNPLANNED_PAIRS
-
-
-def failed_to_build(error: Exception) -> bool:
-    from triton.errors import TritonError
-
-    # MLIR's failures reach Python as plain RuntimeErrors.
-    from_mlir = any(sign in str(error) for sign in ("PassManager::run", "during parsing"))
-    return isinstance(error, TritonError) or from_mlir
+    return holes or tokens * top_k > _MOST_UNPERMUTED_ROUTES

@@ -1,0 +1,234 @@
+"""The launches of one call: top-k, permute, up, down and combine. Importing this needs Triton."""
+
+import functools
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import torch
+import triton.language as tl
+
+from moekit.backends.interface import Description, Rows
+from moekit.backends.triton.kernel import CallKind, Gemm, GroupedKernel, UnpermutedKernel
+from moekit.backends.triton.precision import ActivationFormats
+from moekit.backends.triton.schedule import activation_formats
+from moekit.backends.triton.variants import KERNELS
+from moekit.formats.elements import E4M3
+from moekit.formats.format import Format
+from moekit.formats.tensors import QuantizedRows, has_tensor_scale
+from moekit.formats.weights import Weight
+from moekit.kernels import topk
+from moekit.kernels.combine import combine
+from moekit.kernels.gemm.projection import Projection
+from moekit.kernels.launcher import Launcher
+from moekit.kernels.operands import Matrix, as_matrix, dense
+from moekit.kernels.permutation import Permutation, Routes, Sizes
+from moekit.kernels.permute import ROUTED_TOKENS, permute
+from moekit.kernels.prologue import NO_PROLOGUE, Prologue, fits
+from moekit.kernels.quantize import quantize_job, quantize_rows, quantized_rows
+from moekit.routing import Routing, Scores
+from moekit.tuning.records import Gpu, KernelConfig
+
+
+class PermuteStrategy(NamedTuple):
+    block: int  # the routes that one program has room for, or 0 for many programs
+    fuses_topk: bool
+
+
+@functools.lru_cache(4096)
+def permute_strategy(tokens: int, top_k: int, experts: int) -> PermuteStrategy:
+    routes = tokens * top_k
+    block = 128 if routes <= 128 else 512 if routes <= 512 else 1024 if routes <= 1024 else 0
+    # One SM would route alone. For more, a launch of its own is faster.
+    few = tokens <= ROUTED_TOKENS.value and block <= 512 and experts <= 512
+    return PermuteStrategy(block, not block or few)
+
+
+class _Variant(NamedTuple):
+    """What calls of one kind and config share."""
+
+    launcher: Launcher
+    formats: ActivationFormats
+
+
+class Pipeline:
+    """One layer's operands for one `top_k`, as views that are made once."""
+
+    def __init__(
+        self, layer: Description, gpu: Gpu, top_k: int, *, compile_only: bool = False
+    ) -> None:
+        self.layer, self.gpu, self._compile_only = layer, gpu, compile_only
+        up, down = self.matrix(layer.up, layer.up_bias), self.matrix(layer.down, layer.down_bias)
+        gate = up if layer.gate is None else self.matrix(layer.gate, layer.gate_bias)
+        gated, slots = tl.constexpr(layer.gate is not None), tl.constexpr(top_k)
+        self.up = Projection(up, gate, gated, tl.constexpr(layer.activation), None, slots)
+        self.down = Projection(down, down, tl.constexpr(False), None, None, slots)
+        self.sizes = tl.constexpr(Sizes(top_k, layer.global_experts, layer.local_experts))
+        self._variants: dict[Hashable, _Variant] = {}
+
+    def run(
+        self, x: Rows, choice: Routing | Scores, config: KernelConfig, *, summed: bool
+    ) -> torch.Tensor:
+        """`[tokens, hidden]`, or if not `summed`, `[routes, hidden]`."""
+        x, sizes, kernel = _dense(x), self.sizes.value, KERNELS[config.kernel]
+        tokens = x.shape[0]
+        strategy = permute_strategy(tokens, sizes.top_k, sizes.experts)
+        key = (config, summed, tokens == 1, strategy, _kind_of(x, choice))
+        if (variant := self._variants.get(key)) is None:
+            call = CallKind(self.layer, self.gpu, sizes.top_k, x.dtype, None)
+            launcher = Launcher(compile_only=self._compile_only)
+            variant = self._variants[key] = _Variant(launcher, activation_formats(call, config))
+        if isinstance(kernel, GroupedKernel):
+            return self._run_grouped(kernel, variant, x, choice, config, strategy, summed)
+        assert isinstance(kernel, UnpermutedKernel) and isinstance(x, torch.Tensor)
+        if isinstance(choice, Scores) and kernel.routes_itself(tokens):
+            routing = topk.as_logits(choice), Routes(None, None, self._expert_map(), self.sizes)
+        else:
+            routing = self._routes(variant.launcher, choice, fused=False)
+        return kernel.launch(variant.launcher, self, x, routing, config)
+
+    def matrix(self, values: Weight | Rows, bias: torch.Tensor | None = None) -> Matrix:
+        return as_matrix(values, bias, fp8_type=self.gpu.architecture >= 89)
+
+    def shuffling_prologue(self, x: torch.Tensor) -> Prologue:
+        return Prologue(x=x, shuffled=torch.empty_like(x), width=tl.constexpr(x.shape[1]))
+
+    def quantizing_prologue(self, x: torch.Tensor, format: Format) -> Prologue | None:
+        """None where quantizing needs a launch of its own."""
+        if self._spans_batch(format):
+            return None
+        job = quantize_job(x, format, self._input_scale(format))
+        return Prologue(quantize=job) if fits(job) else None
+
+    def _run_grouped(
+        self,
+        kernel: GroupedKernel,
+        variant: _Variant,
+        x: Rows,
+        choice: Routing | Scores,
+        config: KernelConfig,
+        strategy: PermuteStrategy,
+        summed: bool,
+    ) -> torch.Tensor:
+        layer, (launcher, (token_format, hidden_format)) = self.layer, variant
+        # First, as the prologue runs beside the router, and must not be given its memory.
+        prologue = kernel.prologue(self, x, token_format) if isinstance(x, torch.Tensor) else None
+        prologue = NO_PROLOGUE if prologue is None else prologue
+        # The order of the router's sums depends on the kernel that it is compiled into.
+        fused = strategy.fuses_topk and not layer.options.batch_invariant
+        logits, routes = self._routes(launcher, choice, fused=fused)
+        permutation = permute(
+            *(launcher, logits, routes, config.block_m, strategy.block),
+            first_row=kernel.first_row,
+            prologue=prologue,
+            settled=isinstance(choice, Scores) and not fused,
+        )
+        if prologue.shuffled is not None:
+            x = prologue.shuffled
+        elif prologue.quantize.x is not None:
+            x = quantized_rows(prologue.quantize, x.dtype)
+        elif token_format is not None and isinstance(x, torch.Tensor):
+            x = self._quantize_tokens(launcher, x, routes, token_format)
+
+        rows = kernel.first_row + routes.ids.numel()
+        allocate = functools.partial(
+            torch.empty, rows, layer.hidden_size, dtype=x.dtype, device=x.device
+        )
+        # Where the GEMMs overlap, the outputs must not be given the tokens' memory.
+        outputs = allocate() if kernel.overlaps_gemms(config) else None
+        up = self.up._replace(input_weights=routes.weights) if layer.weight_on_input else self.up
+        hidden = self._up(
+            kernel, launcher.step("up"), x, up, permutation, rows, config, hidden_format
+        )
+        del x, prologue
+        outputs = allocate() if outputs is None else outputs
+        down = Gemm(hidden, self.down, permutation, outputs, config.block_m, config.down)
+        kernel.launch(launcher, self, down)
+        del hidden, down
+        if not summed:
+            return combine(launcher, outputs, permutation.row_of_route, None, routes.ids.numel(), 1)
+        weights = None if layer.weight_on_input else routes.weights
+        return combine(launcher, outputs, permutation.row_of_route, weights, *routes.ids.shape)
+
+    def _expert_map(self) -> torch.Tensor | None:
+        return None if self.layer.expert_map is None else dense(self.layer.expert_map)
+
+    def _routes(
+        self, launcher: Launcher, choice: Routing | Scores, *, fused: bool
+    ) -> tuple[topk.Logits, Routes]:
+        """If scores are `fused`, the routes are empty, for the next kernel to fill from logits."""
+        logits, expert_map = topk.Logits(), self._expert_map()
+        if isinstance(choice, Scores):
+            if fused:
+                logits, choice = topk.as_logits(choice), topk.empty_routing(choice)
+            else:
+                choice = topk.route(launcher, choice)
+        return logits, Routes(dense(choice.ids), dense(choice.weights), expert_map, self.sizes)
+
+    def _input_scale(self, format: Format) -> torch.Tensor | None:
+        return self.layer.input_scale if has_tensor_scale(format) else None
+
+    def _spans_batch(self, format: Format) -> bool:
+        """Whether the tokens' scale has to be found from all of them."""
+        return has_tensor_scale(format) and self.layer.input_scale is None
+
+    def _quantize_tokens(
+        self, launcher: Launcher, x: torch.Tensor, routes: Routes, format: Format
+    ) -> QuantizedRows:
+        if self._spans_batch(format):
+            # A row with no route may hold anything, and must not steer a scale that rows share.
+            x = x.masked_fill((self.layer.local_ids(routes.ids) < 0).all(1, keepdim=True), 0)
+        return quantize_rows(launcher, x, format, self._input_scale(format), x.dtype)
+
+    def _up(
+        self,
+        kernel: GroupedKernel,
+        launcher: Launcher,
+        x: Rows,
+        up: Projection,
+        permutation: Permutation,
+        rows: int,
+        config: KernelConfig,
+        format: Format | None,
+    ) -> Rows:
+        """The activations between the GEMMs, in `format`."""
+
+        def launch(out: Rows) -> None:
+            kernel.launch(launcher, self, Gemm(x, up, permutation, out, config.block_m, config.up))
+
+        shape, device = (rows, self.layer.intermediate_size), x.device
+        static = self.layer.down_input_scale if format and has_tensor_scale(format) else None
+        hidden: Rows
+        if format is None:
+            hidden = torch.empty(shape, dtype=x.dtype, device=device)
+        elif kernel.quantizes_in_epilogue:
+            scale = static
+            if scale is None:
+                groups = -(-shape[1] // 128)
+                scale = torch.empty(rows, groups, dtype=torch.float32, device=device)
+            data = torch.empty(shape, dtype=E4M3, device=device)
+            hidden = QuantizedRows(format, data, scale, dtype=x.dtype)
+        else:
+            # Rows that holes leave unwritten must not steer a shared scale either.
+            allocate = torch.zeros if has_tensor_scale(format) and static is None else torch.empty
+            launch(exact := allocate(shape, dtype=torch.float32, device=device))
+            return quantize_rows(launcher, exact, format, static, x.dtype)
+        launch(hidden)
+        return hidden
+
+
+def _kind_of(x: Rows, choice: Routing | Scores) -> Hashable:
+    """The types in a call, which its kernels are compiled for."""
+    rows = None if isinstance(x, torch.Tensor) else (x.format, x.scale.dtype)
+    if isinstance(choice, Scores):
+        return x.dtype, rows, choice.kind()
+    return x.dtype, rows, choice.ids.dtype, choice.weights.dtype
+
+
+def _dense(x: Rows) -> Rows:
+    if isinstance(x, QuantizedRows):
+        parts = (dense(x.data), dense(x.scale))
+        overall = None if x.global_scale is None else dense(x.global_scale)
+        return QuantizedRows(
+            x.format, *parts, dtype=x.dtype, global_scale=overall, columns=x.columns
+        )
+    return dense(x)

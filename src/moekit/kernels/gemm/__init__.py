@@ -1,0 +1,1 @@
+"""The grouped GEMMs that multiply routes by their experts."""

@@ -1,0 +1,1 @@
+"""The GEMV, for a token or a few."""

@@ -1,0 +1,1 @@
+"""The weight-only GEMM: W4A16 and W8A16."""

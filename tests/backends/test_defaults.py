@@ -1,0 +1,46 @@
+"""Every layer has a legal config with no tuned file."""
+
+import pytest
+
+from moekit.backends.triton.schedule import Schedule
+from moekit.backends.triton.variants import KERNELS
+from moekit.measuring.workloads import SHAPES, Shape
+from moekit.tuning.search import search_spaces
+from tests.tuning.problems import GPUS, call
+
+ODD = [Shape(1, 1, 64, 64), Shape(3, 2, 72, 40), Shape(5, 3, 704, 320), Shape(900, 40, 192, 448)]
+COUNTS = [1, 2, 3, 8, 24, 64, 200, 1000, 4096, 131072]
+
+
+def untuned(*arguments):
+    schedule = Schedule(call(*arguments))
+    schedule.forget_file()
+    return schedule
+
+
+@pytest.mark.parametrize("format", ["bf16", "fp32", "fp8-block", "mxfp8", "nvfp4", "int8"])
+def test_defaults_and_candidates_are_legal(format):
+    for shape in [SHAPES["gpt-oss-120b"], SHAPES["deepseek-v3-tp8"], *ODD]:
+        for gpu in GPUS:
+            schedule = untuned(shape, format, gpu)
+            of = schedule.problem
+            for tokens in COUNTS:
+                spaces = search_spaces(of, KERNELS, tokens)
+                tried = [one for space in spaces for one in space.covering()]
+                assert tried
+                for config in (schedule.config(tokens), *tried):
+                    assert config.kernel in of.kernels
+                    assert KERNELS[config.kernel].config_fault(of, config) is None
+
+
+@pytest.mark.parametrize(("intermediate", "warps_to_a_row"), [(256, 1), (2048, 2)])
+def test_one_token_shares_long_rows_of_down_even_when_blocks_abound(intermediate, warps_to_a_row):
+    down = untuned(Shape(64, 8, 8192, intermediate), "fp8-block").config(1).down
+    assert down.num_warps // down.warps_n == warps_to_a_row
+
+
+@pytest.mark.parametrize("shape", ["olmoe", "glm-4.5-air", "llama-4-scout", "granite-1b"])
+@pytest.mark.parametrize("format", ["fp8-block", "fp8-channel", "mxfp4", "int4"])
+def test_quantized_models_off_the_grid_stay_on_hoppers_kernels(shape, format):
+    schedule = untuned(shape, format)
+    assert "portable" not in {schedule.config(tokens).kernel for tokens in COUNTS}
