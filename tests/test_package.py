@@ -10,6 +10,7 @@ PROMISED = {
     *("Activation", "Experts", "Format", "MoE", "MoEError", "Options", "QuantizedRows"),
     *("QuantizedWeight", "Router", "Routing", "explain", "quantize", "quantize_rows"),
     *("Parallel", "load_layer", "load_model", "patch", "register_with_transformers"),
+    *("record_routing", "replay_routing", "update_weights"),
     "PeerLostError",
 }
 

@@ -197,3 +197,7 @@ LOGITS = torch.zeros(2, 4)
 def test_refusals_name_the_cause(call, message):
     with pytest.raises(MoEError, match=message):
         call()
+
+
+def test_scoring_may_be_spelled_as_configs_spell_it():
+    assert Router(8, 2, scoring="sqrtsoftplus").scoring == "sqrt-softplus"

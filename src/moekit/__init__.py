@@ -30,14 +30,20 @@ _MODULES = {
     "patch": "checkpoints.patching",
     "quantize": "formats.tensors",
     "quantize_rows": "formats.tensors",
+    "record_routing": "checkpoints.replay",
     "register_with_transformers": "integrations.transformers",
+    "replay_routing": "checkpoints.replay",
+    "update_weights": "checkpoints.model_updates",
 }
 
 if TYPE_CHECKING:
     from moekit.activation import Activation as Activation
     from moekit.checkpoints.layers import load_layer as load_layer
+    from moekit.checkpoints.model_updates import update_weights as update_weights
     from moekit.checkpoints.models import load_model as load_model
     from moekit.checkpoints.patching import patch as patch
+    from moekit.checkpoints.replay import record_routing as record_routing
+    from moekit.checkpoints.replay import replay_routing as replay_routing
     from moekit.errors import MoEError as MoEError
     from moekit.errors import PeerLostError as PeerLostError
     from moekit.experts import Experts as Experts

@@ -4,11 +4,12 @@ import dataclasses
 from typing import Any
 
 import torch
+from torch.nn import functional
 
 from moekit.backends.routing import route_on_device
 from moekit.errors import FLOAT_DTYPES, ID_DTYPES, MoEError, require_tensor
 from moekit.inference import InferenceModule, without_backward
-from moekit.routing import Routing, Rule, Scores, route
+from moekit.routing import Routing, Rule, Scores, find_holes, route
 
 
 class Router(InferenceModule):
@@ -97,8 +98,12 @@ class Router(InferenceModule):
         return routing
 
     def _reweigh(self, logits: torch.Tensor, ids: torch.Tensor) -> Routing:
-        """The routing that `forward` would give, had it chosen `ids`, none of which is a hole."""
-        return route(Scores(self._rule, logits.detach(), None, ids))
+        """The routing that `forward` would give had it chosen `ids`. Holes get no share."""
+        holes = find_holes(ids, self.num_experts)
+        # A hole points at an added expert, whose every score is zero.
+        padded = functional.pad(logits.detach().float(), (0, 1), value=-torch.inf)
+        scores = Scores(self._rule, padded, None, ids.masked_fill(holes, self.num_experts))
+        return Routing(ids.masked_fill(holes, -1).int(), route(scores).weights)
 
     @torch.inference_mode()
     def _raise_fault(self) -> None:

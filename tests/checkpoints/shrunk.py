@@ -57,7 +57,7 @@ _CHANGES = {
     "mimo_v2_flash": {"num_attention_heads": 4},
     "nemotron_h": {"n_groups": 1},
     "qwen4_exp_text": {
-        "layer_types": ["linear_attention", "indexed_attention"],
+        "full_attention_interval": 2,
         **{"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 32},
         **{"indexer_budget": 16, "indexer_compress_ratio": 2},
     },
@@ -68,9 +68,11 @@ _CHANGES = {
 
 def causal_moe_types():
     models = Path(transformers.__file__).parent / "models"
+    # A multimodal type stands for the same language model as its text type.
     return [
         model_type
         for model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        if f"{model_type}_text" not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
         for path in (models / model_type_to_module_name(model_type)).glob("modeling_*.py")
         if _HAS_EXPERTS.search(path.read_text(encoding="utf-8"))
     ]
@@ -85,18 +87,30 @@ def small_sizes(values):
     }
 
 
-def shrunk_config(model_type):
+def shrunk_config(model_type, **changes):
     """Of the language model alone. Lists of layers' kinds are left for it to derive again."""
     default = transformers.AutoConfig.for_model(model_type).get_text_config()
-    changes = _CHANGES.get(default.model_type, {})
+    changes = _CHANGES.get(default.model_type, {}) | changes
     return type(default)(**small_sizes(default.to_dict()) | changes)
 
 
 @torch.no_grad()
-def shrunk_model(model_type):
-    torch.manual_seed(0)
-    config = shrunk_config(model_type)
+def shrunk_model(model_type, *, seed=0, **changes):
+    torch.manual_seed(seed)
+    config = shrunk_config(model_type, **changes)
     with torch.device("meta"):
         outline = transformers.AutoModelForCausalLM.from_config(config)
     assert sum(one.numel() for one in outline.parameters()) < 2e7, "a size was not shrunk"
     return tiny.randomized(transformers.AutoModelForCausalLM.from_config(config))
+
+
+@torch.no_grad()
+def multimodal_model(model_type, text, vision):
+    """With a small tower. `text` and `vision` are the settings that their sizes do not cover."""
+    default = transformers.AutoConfig.for_model(model_type)
+    parts = {
+        name: small_sizes(getattr(default, name).to_dict()) | changes
+        for name, changes in (("text_config", text), ("vision_config", vision))
+    }
+    config = transformers.AutoConfig.for_model(model_type, **parts)
+    return tiny.randomized(transformers.AutoModelForImageTextToText.from_config(config))

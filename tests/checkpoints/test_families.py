@@ -130,10 +130,12 @@ def test_nemotron_loads_from_its_published_pattern_and_prefix(tmp_path):
     assert relative_error(tiny.logits(moekit.load_model(tmp_path)), tiny.logits(model)) < TOLERANCE
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
 def test_a_multi_token_prediction_layer_is_left_out(tmp_path):
     model = tiny.tiny_model("deepseek-v3")
     config, tensors = tiny.read_checkpoint(tiny.saved(model, tmp_path))
     tensors |= {name.replace("layers.1.", "layers.2."): one for name, one in tensors.items()}
+    config |= {key: 1 for key in ("num_nextn_predict_layers", "num_mtp_layers") if key in config}
     loaded = moekit.load_model(tiny.write_checkpoint(tmp_path, config, tensors))
     assert relative_error(tiny.logits(loaded), tiny.logits(model)) < TOLERANCE
 

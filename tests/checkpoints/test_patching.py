@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -9,13 +10,13 @@ import transformers
 
 import moekit
 from moekit import MoEError
+from moekit.attachments import has_hooks
+from moekit.backends.reference import ReferenceBackend
+from moekit.backends.selector import BACKENDS
 from moekit.formats.format import WEIGHT_FORMATS
-from tests.checkpoints import tiny, writers
+from tests.checkpoints import shrunk, tiny, writers
+from tests.checkpoints.tiny import moekit_layers as layers
 from tests.support import relative_error
-
-
-def layers(model):
-    return [module for module in model.modules() if isinstance(module, moekit.MoE)]
 
 
 @pytest.mark.parametrize("family", ["granite", "gpt-oss", "llama-4"])
@@ -88,7 +89,7 @@ def test_transformers_fp8_experts_stay_packed():
     [
         (lambda experts: experts.down_proj.data[3].fill_(torch.nan), "NaN"),
         (lambda experts: experts.to("meta"), "meta"),
-        (lambda experts: setattr(experts, "forward", torch.nn.Identity()), "forward of its own"),
+        (lambda experts: setattr(experts, "forward", lambda x, *_: x), "forward of its own"),
     ],
 )
 def test_a_refused_model_is_left_as_it_was(damage, cause):
@@ -112,9 +113,118 @@ def test_other_models_are_refused():
             moekit.patch(model)
 
 
-def test_a_patched_model_does_not_save_a_checkpoint_that_nothing_loads(tmp_path):
+def test_no_part_of_a_patched_model_saves_a_checkpoint_that_nothing_loads(tmp_path):
+    model = moekit.patch(tiny.tiny_model("olmoe"))
+    for part in (model, model.model):
+        with pytest.raises(MoEError, match="save_pretrained"):
+            part.save_pretrained(tmp_path)
+    assert not any(tmp_path.iterdir())
+    around = tiny.tiny_model("olmoe")
+    moekit.patch(around.model)
     with pytest.raises(MoEError, match="save_pretrained"):
-        moekit.patch(tiny.tiny_model("olmoe")).save_pretrained(tmp_path)
+        around.save_pretrained(tmp_path)
+
+
+def prune(block):
+    for parameter in block.parameters():
+        parameter.data = parameter.data[:6]
+    block.gate.num_experts = block.experts.num_experts = 6
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda block: setattr(block.gate, "top_k", 4),
+        lambda block: setattr(block.gate, "norm_topk_prob", True),
+        lambda block: setattr(block.experts, "act_fn", torch.nn.GELU()),
+        lambda block: setattr(block, "forward", lambda x: type(block).forward(block, -x)),
+        lambda block: block.register_forward_hook(lambda *call: 2 * call[2]),
+        lambda block: block.gate.register_forward_pre_hook(lambda _, given: -given[0]),
+        lambda block: block.experts.register_forward_hook(lambda *call: 2 * call[2]),
+        prune,
+    ],
+    ids=["top_k", "flag", "activation", "forward", "hook", "router hook", "experts hook", "pruned"],
+)
+def test_what_the_user_changed_is_kept(change):
+    model = tiny.tiny_model("olmoe")
+    before = tiny.logits(model)
+    change(tiny.blocks(model)[1])
+    expected = tiny.logits(model)
+    assert relative_error(before, expected) > 1e-2
+    assert relative_error(tiny.logits(moekit.patch(model)), expected) < 1e-4
+    assert [layer.to_logits is not None for layer in layers(model)] == [True, False]
+
+
+def test_a_change_that_cannot_be_kept_is_refused():
+    model = tiny.tiny_model("llama-4")
+    tiny.blocks(model)[1].router.top_k = 2
+    with pytest.raises(MoEError, match="router has top_k=2, where the config gives 1"):
+        moekit.patch(model)
+
+
+@pytest.mark.parametrize("format", [None, "int8"])
+def test_a_backend_that_declines_changes_nothing(format):
+    class Declining(ReferenceBackend):
+        name = "declining"
+
+        @classmethod
+        def declines(cls, layer, device):
+            return "it never runs"
+
+    model = tiny.tiny_model("olmoe")
+    with (
+        mock.patch.dict(BACKENDS, declining=Declining),
+        pytest.raises(MoEError, match="never runs"),
+    ):
+        moekit.patch(model, quantize=format, options=moekit.Options(backend="declining"))
+    assert not layers(model)
+
+
+@pytest.mark.parametrize("part", ["gate", "experts"])
+def test_a_part_keeps_the_dtype_that_its_loader_gave_it(part):
+    model = tiny.tiny_model("deepseek-v3")
+    block = tiny.blocks(model)[1]
+    if part == "gate":
+        weight = block.gate.weight.detach().clone()
+        model.bfloat16()
+        block.gate.weight.data = weight
+    else:
+        block.experts.bfloat16()
+    expected = tiny.logits(model)
+    assert relative_error(tiny.logits(moekit.patch(model)), expected) < 2e-2
+    if part == "gate":
+        assert torch.equal(layers(model)[0].to_logits.weight, weight)
+
+
+def test_a_hash_table_larger_than_the_experts_is_not_taken_for_packed_weights():
+    model = tiny.tiny_model("deepseek-v4", vocab_size=20000)
+    expected = tiny.logits(model)
+    assert relative_error(tiny.logits(moekit.patch(model)), expected) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["nemotron-3-latent", "qwen2_moe"])
+def test_a_patched_model_runs_under_autocast(family):
+    model = tiny.tiny_model(family) if family in tiny.FAMILIES else shrunk.shrunk_model(family)
+    expected = tiny.logits(model)
+    with torch.autocast("cpu"):
+        found = tiny.logits(moekit.patch(model))
+    assert ((found - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 2e-2
+
+
+@pytest.mark.parametrize("family", ["gpt-oss", "qwen2_moe"])
+def test_a_patched_model_can_be_pickled_and_is_freed_without_the_collector(family, tmp_path):
+    model = tiny.tiny_model(family) if family in tiny.FAMILIES else shrunk.shrunk_model(family)
+    torch.save(moekit.patch(model), tmp_path / "model.pt")
+    restored = torch.load(tmp_path / "model.pt", weights_only=False)
+    assert torch.equal(tiny.logits(restored), tiny.logits(model))
+    alive = weakref.ref(model)
+    del model
+    assert alive() is None
+
+
+def test_a_patched_block_has_nothing_attached_that_would_stop_fusion():
+    [layer, _] = layers(moekit.patch(tiny.tiny_model("olmoe")))
+    assert not any(has_hooks(child) for child in layer.children())
 
 
 @pytest.mark.gpu

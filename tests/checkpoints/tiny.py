@@ -7,6 +7,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+import moekit
+
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 VOCABULARY = 96
 
@@ -147,6 +149,10 @@ def blocks(model):
         for path, module in model.named_modules()
         if hasattr(module, "experts")
     }
+
+
+def moekit_layers(model):
+    return [module for module in model.modules() if isinstance(module, moekit.MoE)]
 
 
 def block_inputs(hidden=64):

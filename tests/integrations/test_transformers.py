@@ -51,6 +51,20 @@ def module():
     return experts_of(tiny_model("mixtral"))[0]
 
 
+def test_explain_knows_the_implementation_before_any_call():
+    assert "backend: cpu" in moekit.explain(tiny_model("mixtral", implementation="moekit"))
+    with pytest.raises(MoEError, match="no moekit layer"):
+        moekit.explain(tiny_model("mixtral"))
+
+
+def test_a_model_that_has_run_on_the_implementation_can_be_patched():
+    for family in ("mixtral", "qwen2_moe"):
+        model = tiny_model(family, implementation="moekit")
+        expected = tiny.logits(model)
+        assert relative_error(tiny.logits(moekit.patch(model)), expected) < 1e-5
+        assert "routed by the host" not in moekit.explain(model)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_model_matches_eager_on_its_own_weights(family):
     model = tiny_model(family)

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from moekit.checkpoints.architecture import Architecture, Stacking
 from moekit.checkpoints.config import JsonConfig, read_config
-from moekit.checkpoints.conversions import Conversions, ExpertNames
+from moekit.checkpoints.conversions import Conversions, ExpertNames, without_wrappers
 from moekit.checkpoints.dialects.names import Expressions
 from moekit.checkpoints.hub import locate
 from moekit.checkpoints.lora import Factors, unstack_factors
@@ -91,10 +91,10 @@ def read_adapter(
 
     pairs, whole = _pair_up(tensors)
     for name, tensor in whole.items():
-        adapter.replacements[host_name(name.replace(".base_layer", ""), tensor.shape)] = tensor
+        adapter.replacements[host_name(without_wrappers(name), tensor.shape)] = tensor
     for wrapper, (a, b) in pairs.items():
         # PEFT nests one wrapper for each parameter of a module, the first innermost.
-        module, depth = wrapper.replace(".base_layer", ""), wrapper.count(".base_layer")
+        module, depth = without_wrappers(wrapper), wrapper.count(".base_layer")
         if (down := conversions.destination(f"{module}.down_proj")) and down.name in modules:
             experts = host.get_submodule(paths[index := modules[down.name]])
             parameter = _wrapped_parameter(config, module, experts, depth)

@@ -23,6 +23,20 @@ class Destination(NamedTuple):
     position: int = 0  # of the stored tensor, among those that the converter joins
 
 
+def host_tensors(host: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """By the names that they have without PEFT. `state_dict()` would copy repacked experts."""
+    pairs = (
+        *host.named_parameters(remove_duplicate=False),
+        *host.named_buffers(remove_duplicate=False),
+    )
+    return {without_wrappers(name): tensor for name, tensor in pairs}
+
+
+def without_wrappers(path: str) -> str:
+    """PEFT moves a module that it wraps into a child of the wrapper."""
+    return path.replace(".base_layer", "")
+
+
 class Conversions:
     def __init__(self, host: Any) -> None:
         from transformers.conversion_mapping import get_model_conversion_mapping
@@ -31,8 +45,7 @@ class Conversions:
         self._renamings = [rule for rule in rules if not hasattr(rule, "operations")]
         self._converters = [rule for rule in rules if hasattr(rule, "operations")]
         self._prefix = host.base_model_prefix
-        # PEFT moves a module that it wraps into a child of this name.
-        self._names = {name.replace(".base_layer", ""): True for name in host.state_dict()}
+        self._names = dict.fromkeys(host_tensors(host), True)
 
     def destination(self, name: str) -> Destination | None:
         from transformers.core_model_loading import rename_source_key

@@ -65,6 +65,13 @@ def expert_weights(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: one for name, one in module.state_dict().items() if _WEIGHT_NAME.match(name)}
 
 
+def usual_top_k(module: Any) -> int:
+    """For warm-ups and reports only: each call's ids say how many experts its tokens have."""
+    keys = ("num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk", "top_k")
+    counts = (getattr(module.config, key, None) for key in keys)
+    return next((count for count in counts if isinstance(count, int)), 1)
+
+
 def drop_weights(module: torch.nn.Module) -> None:
     """Empty tensors stay in their place, for transformers' initializers to find."""
     for name in expert_weights(module):
@@ -172,16 +179,13 @@ def _describe(host: Any, module: Any, index: int) -> Architecture:
         interleaved=gate.interleaved,
         call=None,
     )
-    # It sizes warm-ups and reports only: each call's ids say how many experts a token has.
-    keys = ("num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk", "top_k")
-    counts = (getattr(module.config, key, None) for key in keys)
     return Architecture(
         family=host.config.model_type,
         layout=layout,
         num_layers=getattr(module.config, "num_hidden_layers", index + 1),
         moe_layers=(index,),
         num_experts=len(first),
-        top_k=min(next((count for count in counts if isinstance(count, int)), 1), len(first)),
+        top_k=min(usual_top_k(module), len(first)),
         activation=gate.activation,
         hidden_size=module.down_proj.shape[axis],
         intermediate_size=width,

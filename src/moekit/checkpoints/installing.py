@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 
 from moekit.checkpoints.architecture import Architecture
+from moekit.checkpoints.conversions import without_wrappers
 from moekit.checkpoints.generic import HostedExperts
 from moekit.errors import MoEError
 from moekit.layer import MoE
@@ -51,7 +52,7 @@ class DroppedAdapterCheck:
         if tuple(adapters) == self._accepted:
             return
         wrapped = {
-            (adapter, f".{path.replace('.base_layer', '')}.{module.parameter_name}")
+            (adapter, f".{without_wrappers(path)}.{module.parameter_name}")
             for path, module in model.named_modules()
             if hasattr(module, "parameter_name")
             for adapter in module.lora_A

@@ -11,6 +11,7 @@ from moekit.backends.selector import choose
 from moekit.checkpoints.architecture import Architecture
 from moekit.checkpoints.changes import find_change, has_own_forward, pristine
 from moekit.checkpoints.config import JsonConfig
+from moekit.checkpoints.conversions import without_wrappers
 from moekit.checkpoints.dialects import find_dialect
 from moekit.checkpoints.families import describe, find_family
 from moekit.checkpoints.generic import (
@@ -58,7 +59,7 @@ def patch(
     changed. The layers borrow the model's expert weights, or with `quantize`, `parallel` or a LoRA
     adapter replace them. A model that is refused is left as it was.
     """
-    host, format = _transformers_model(model), weight_format(quantize)
+    host, format = transformers_model(model), weight_format(quantize)
     if any(isinstance(module, MoE) for module in model.modules()):
         raise MoEError("model already has moekit's layers; expected one that is not patched")
     config = _live_config(host)
@@ -83,7 +84,7 @@ def patch(
     return model
 
 
-def _transformers_model(model: object) -> Any:
+def transformers_model(model: object) -> Any:
     """`model`, or the one inside a wrapper such as PEFT's."""
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
     for module in modules:
@@ -118,7 +119,7 @@ def _find_sites(host: Any, config: JsonConfig) -> list[_Site]:
         if has_own_forward(module):
             raise MoEError(f"{path} has a forward of its own, which moekit's experts would drop")
     paths = by_layer(list(modules)) or dict(enumerate(modules))
-    names = {index: path.replace(".base_layer", "") for index, path in paths.items()}
+    names = {index: without_wrappers(path) for index, path in paths.items()}
     by_index = {index: modules[path] for index, path in paths.items()}
     described = describe_modules(host, by_index, names) if modules else {}
     return fused + [
@@ -221,7 +222,7 @@ def _build(
     host: Any, config: JsonConfig, site: _Site, request: Request, *, rehearsal: bool = False
 ) -> MoE:
     module, architecture = host.get_submodule(site.path), site.architecture
-    prefix = site.path.replace(".base_layer", "") + "."
+    prefix = without_wrappers(site.path) + "."
     if architecture.layout.call is None:
         hosted, prefix = {}, prefix.removesuffix("experts.")
         inside = {f"experts.{name}": one for name, one in expert_weights(module).items()}
@@ -240,16 +241,16 @@ def _build(
         _require_values(tensors, finite=request.quantize is not None)
     dialect, lora = find_dialect(config) if is_packed else None, _live_factors(site, module)
 
-    def build(request: Request) -> MoE:
+    def build(request: Request, lora: dict[str, Factors]) -> MoE:
         block = Modules(tensors, ((name, name.removeprefix(prefix)) for name in tensors), prefix)
         return build_layer(block, architecture, dialect, site.index, request, hosted, lora=lora)
 
     if not rehearsal:
-        return build(request)
-    if is_packed and not lora:  # whose scales are checked where they lie
-        build(dataclasses.replace(request, quantize=None, parallel=None))
+        return build(request, lora)
+    # The values are checked where they lie, and the result on the meta device.
+    build(dataclasses.replace(request, quantize=None, parallel=None), {})
     tensors = {name: tensor.to("meta") for name, tensor in tensors.items()}
-    outline = build(dataclasses.replace(request, device=torch.device("meta"), parallel=None))
+    outline = build(dataclasses.replace(request, device=torch.device("meta"), parallel=None), lora)
     _require_backend(outline, request.device)
     return outline
 

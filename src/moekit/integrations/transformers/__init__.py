@@ -4,7 +4,8 @@ import functools
 
 from moekit.backends.selector import require_known
 from moekit.errors import MoEError, require_instance
-from moekit.integrations.transformers.forward import experts_forward
+from moekit.explanation import HOST_REPORTS
+from moekit.integrations.transformers.forward import experts_forward, report_on
 from moekit.options import Options
 
 
@@ -28,3 +29,4 @@ def register_with_transformers(*, name: str = "moekit", options: Options = Optio
         raise MoEError(f"name is {name!r}, which transformers already has; expected a new one")
     for registry in registries:
         registry.register(name, functools.partial(experts_forward, options=options))
+    HOST_REPORTS.add(report_on)

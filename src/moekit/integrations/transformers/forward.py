@@ -11,9 +11,10 @@ import torch
 from moekit.backends.interface import Backend, Description
 from moekit.backends.tracing import TracedBackend
 from moekit.checkpoints.gates import Gate, recognise
+from moekit.checkpoints.generic import is_experts, usual_top_k
 from moekit.errors import MoEError
 from moekit.experts import Experts
-from moekit.explanation import explain
+from moekit.explanation import explain, report
 from moekit.inference import without_backward
 from moekit.integrations.borrowing import Loan
 from moekit.integrations.transformers.weights import Tensors, arguments, scales_to_widen, tensors_of
@@ -30,9 +31,9 @@ _Built = tuple[Experts, list[tuple[torch.Tensor, torch.Tensor]]]
 class Borrower(Loan[_Built]):
     """What moekit knows of one module. `gate` is None if the module keeps its own forward."""
 
-    def __init__(self, gate: Gate | None) -> None:
+    def __init__(self, gate: Gate | None, reason: str = "") -> None:
         super().__init__()
-        self.gate = gate
+        self.gate, self.reason = gate, reason
 
 
 def experts_forward(
@@ -71,8 +72,26 @@ def experts_forward(
     return output if output.dtype == hidden_states.dtype else output.to(hidden_states.dtype)
 
 
+def report_on(module: Any) -> list[str] | None:
+    """`explain`'s lines for an experts module that moekit implements, even before a call."""
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+    if not is_experts(module):
+        return None
+    forward: Any = ALL_EXPERTS_FUNCTIONS.get(module.config._experts_implementation or "")
+    if getattr(forward, "func", None) is not experts_forward:
+        return None
+    if not hasattr(module, "moekit"):
+        _adopt(module)
+    if (borrower := module.moekit).gate is None:
+        return [
+            f"{type(module).__name__}'s own forward, as moekit cannot run it: {borrower.reason}"
+        ]
+    experts = _borrowed(module, borrower, tensors_of(module), borrower.gate, **forward.keywords)
+    return [*report(experts, usual_top_k(module)), "routed by the host"]
+
+
 def _adopt(module: Any) -> None:
-    gate: Gate | None
     try:
         tensors = tensors_of(module)
         down = arguments(module, tensors, interleaved=False)["down"]
@@ -82,10 +101,11 @@ def _adopt(module: Any) -> None:
         if gate.interleaved and "first_scale" in tensors:
             raise MoEError("its quantized gate and up are interleaved")
     except MoEError as reason:
-        gate = None
         message = f"moekit leaves {type(module).__name__} to its own, slower forward: {reason}"
         warnings.warn(message, stacklevel=1)
-    module.moekit = Borrower(gate)
+        module.moekit = Borrower(None, str(reason))
+    else:
+        module.moekit = Borrower(gate)
 
 
 def _borrowed(
