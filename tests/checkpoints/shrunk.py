@@ -104,6 +104,11 @@ def shrunk_model(model_type, *, seed=0, **changes):
     return tiny.randomized(transformers.AutoModelForCausalLM.from_config(config))
 
 
+def any_model(name, *, seed=0):
+    """By one of `tiny`'s families, or by a model type."""
+    return (tiny.tiny_model if name in tiny.FAMILIES else shrunk_model)(name, seed=seed)
+
+
 @torch.no_grad()
 def multimodal_model(model_type, text, vision):
     """With a small tower. `text` and `vision` are the settings that their sizes do not cover."""

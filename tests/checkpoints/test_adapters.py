@@ -10,6 +10,8 @@ from safetensors.torch import load_file, save_file
 
 import moekit
 from moekit import MoEError
+from moekit.checkpoints.lora import Factors, adapted_experts
+from moekit.parallel.share import Share
 from tests.checkpoints import shrunk, tiny, writers
 from tests.support import relative_error
 
@@ -36,7 +38,7 @@ def adapted(model, folder=None, parameters=STACKED, modules=("q_proj",), **setti
 
 @pytest.mark.parametrize("family", ["qwen3", "gpt-oss", "llama-4", "nemotron-3", "qwen2_moe"])
 def test_a_stacked_adapter_is_applied(family, tmp_path):
-    model = tiny.tiny_model(family) if family in tiny.FAMILIES else shrunk.shrunk_model(family)
+    model = shrunk.any_model(family)
     tiny.saved(model, tmp_path)
     parameters = ["experts.up_proj", "experts.down_proj"] if family == "nemotron-3" else STACKED
     tuned = adapted(model, tmp_path / "lora", parameters, modules=("v_proj",))
@@ -157,6 +159,39 @@ def test_a_model_does_not_run_with_an_adapter_that_peft_dropped(folder):
     with pytest.raises(MoEError, match=r"PEFT dropped .*load_model\(adapter="):
         tiny.logits(tuned)
     adapted(moekit.load_model(folder), parameters=None)  # attention alone is PEFT's business
+
+
+@pytest.mark.filterwarnings("ignore:Found missing adapter keys")
+def test_nor_with_one_whose_shared_expert_has_another_name_now(tmp_path):
+    model = tiny.tiny_model("llama-4")
+    tiny.saved(model, tmp_path)
+    adapted(model, tmp_path / "lora", None, modules=("q_proj", "shared_expert.up_proj"))
+    patched = moekit.patch(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+    for base in (patched, moekit.load_model(tmp_path)):
+        with pytest.raises(MoEError, match=r"PEFT dropped .*shared_expert\.up_proj"):
+            tiny.logits(peft.PeftModel.from_pretrained(base, tmp_path / "lora"))
+
+
+def test_each_rank_merges_its_own_part():
+    weights = {
+        "gate": torch.randn(4, 8, 6),
+        "up": torch.randn(4, 8, 6),
+        "down": torch.randn(4, 6, 8),
+    }
+    factors = {
+        name: Factors(torch.randn(4, 2, one.shape[2]), torch.randn(4, one.shape[1], 2))
+        for name, one in weights.items()
+    }
+    share = Share(experts=(3, 1), intermediate=slice(4, 8), whole_experts=4, whole_intermediate=8)
+
+    def cut(name, whole):
+        return whole[[3, 1], :, 4:] if name == "down" else whole[[3, 1], 4:]
+
+    experts = adapted_experts(
+        {name: cut(name, one) for name, one in weights.items()}, factors, share
+    )
+    for name, (a, b) in factors.items():
+        assert relative_error(getattr(experts, name), cut(name, weights[name] + b @ a)) < 1e-6
 
 
 def test_a_merged_adapter_cannot_be_switched_off_or_overwritten(folder):

@@ -78,7 +78,9 @@ def test_orientation_comes_from_the_rules_and_not_from_the_shape(tmp_path, monke
     tensors = {name: one.mT if one.dim() == 3 else one for name, one in model.state_dict().items()}
     with_rule(monkeypatch, core_model_loading.Transpose(1, 2))
     loaded = moekit.load_model(tiny.write_checkpoint(tmp_path, model.config.to_dict(), tensors))
-    assert relative_error(tiny.logits(loaded), tiny.logits(model)) < 1e-4
+    expected = tiny.logits(model)
+    for one in (loaded, moekit.patch(model)):
+        assert relative_error(tiny.logits(one), expected) < 1e-4
 
 
 def test_a_conversion_that_is_not_understood_is_refused(tmp_path, monkeypatch):
@@ -115,5 +117,5 @@ def test_a_copy_is_independent_and_casts(tmp_path):
 def test_some_experts_can_stay_on_the_cpu(tmp_path, device):
     model = shrunk.shrunk_model("qwen2_moe")
     loaded = moekit.load_model(tiny.saved(model, tmp_path), device=device, gpu_experts=3)
-    assert tiny.moekit_layers(loaded)[0].experts.up.device.type == device
+    assert tiny.moekit_layers(loaded)[0].spread.gpu.up_weight.device.type == device
     assert relative_error(tiny.logits(loaded).cpu(), tiny.logits(model)) < 1e-4

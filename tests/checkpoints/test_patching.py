@@ -204,7 +204,7 @@ def test_a_hash_table_larger_than_the_experts_is_not_taken_for_packed_weights():
 
 @pytest.mark.parametrize("family", ["nemotron-3-latent", "qwen2_moe"])
 def test_a_patched_model_runs_under_autocast(family):
-    model = tiny.tiny_model(family) if family in tiny.FAMILIES else shrunk.shrunk_model(family)
+    model = shrunk.any_model(family)
     expected = tiny.logits(model)
     with torch.autocast("cpu"):
         found = tiny.logits(moekit.patch(model))
@@ -213,7 +213,7 @@ def test_a_patched_model_runs_under_autocast(family):
 
 @pytest.mark.parametrize("family", ["gpt-oss", "qwen2_moe"])
 def test_a_patched_model_can_be_pickled_and_is_freed_without_the_collector(family, tmp_path):
-    model = tiny.tiny_model(family) if family in tiny.FAMILIES else shrunk.shrunk_model(family)
+    model = shrunk.any_model(family)
     torch.save(moekit.patch(model), tmp_path / "model.pt")
     restored = torch.load(tmp_path / "model.pt", weights_only=False)
     assert torch.equal(tiny.logits(restored), tiny.logits(model))
@@ -228,9 +228,9 @@ def test_a_patched_block_has_nothing_attached_that_would_stop_fusion():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, "qwen2_moe", "gemma4_text"])
 def test_patched_and_loaded_models_run_on_the_gpu(family, tmp_path):
-    model = tiny.tiny_model(family)
+    model = shrunk.any_model(family)
     loaded = moekit.load_model(tiny.saved(model, tmp_path), device="cuda")
     model.cuda()
     expected = tiny.logits(model)

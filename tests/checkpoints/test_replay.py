@@ -5,20 +5,16 @@ import torch
 
 import moekit
 from moekit import MoEError
-from tests.checkpoints import shrunk, tiny
+from tests.checkpoints import tiny
+from tests.checkpoints.shrunk import any_model
 from tests.support import relative_error
 
 ROWS = ["deepseek-v3", "deepseek-v4", "gpt-oss", "llama-4", "olmoe"]
 
 
-def host(family, seed=0):
-    make = tiny.tiny_model if family in tiny.FAMILIES else shrunk.shrunk_model
-    return make(family, seed=seed)
-
-
 @pytest.mark.parametrize("family", [*ROWS, "gemma4_text"])
 def test_a_replay_reproduces_a_pass_and_overrides_the_router(family):
-    model = moekit.patch(host(family))
+    model = moekit.patch(any_model(family))
     with moekit.record_routing(model) as record:
         expected = tiny.logits(model)
     layers = tiny.moekit_layers(model)
@@ -67,7 +63,7 @@ def test_a_routing_that_does_not_fit_is_refused():
         with pytest.raises(MoEError, match="ids has"):
             with moekit.replay_routing(model, torch.zeros(shape, dtype=torch.int32)):
                 tiny.logits(model)
-    hosted = moekit.patch(host("qwen2_moe"))
+    hosted = moekit.patch(any_model("qwen2_moe"))
     with pytest.raises(MoEError, match="pass weights too"):
         moekit.replay_routing(hosted, torch.zeros(2, 16, 2, 2, dtype=torch.int32)).__enter__()
 
@@ -80,7 +76,7 @@ def through_one_buffer(tensors):
 
 @pytest.mark.parametrize("family", ["gpt-oss", "llama-4", "minimax_m3_vl_text", "phimoe"])
 def test_an_update_gives_the_trainer_s_model(family, tmp_path):
-    old, new = host(family), host(family, seed=1)
+    old, new = any_model(family), any_model(family, seed=1)
     published = tiny.read_checkpoint(tiny.saved(new, tmp_path / "new"))[1]
     loaded = moekit.load_model(tiny.saved(old, tmp_path / "old"))
     moekit.update_weights(loaded, dict(sorted(published.items(), key=lambda pair: pair[0][::-1])))
@@ -94,7 +90,8 @@ def test_an_update_that_would_be_lost_is_refused():
     for tensors, cause in (
         ({"model.nrom.weight": torch.ones(64)}, "nrom.weight is unexpected"),
         ({"model.norm.weight": torch.ones(1)}, "has shape"),
-        (iter(()), "empty"),
     ):
         with pytest.raises(MoEError, match=cause):
             moekit.update_weights(model, tensors)
+    with pytest.warns(UserWarning, match="no tensor"):
+        moekit.update_weights(model, iter(()))

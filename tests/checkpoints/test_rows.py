@@ -32,12 +32,14 @@ def test_a_layer_matches_the_host_s_block(model_type, changes, tmp_path):
 
 
 @torch.no_grad()
-def test_gemma_scales_its_router_s_input_and_each_expert(tmp_path):
+def test_gemma_scales_its_router_s_input_and_each_expert(tmp_path, device):
     model = shrunk.shrunk_model("gemma4_text")
     layer, block = moekit.load_layer(tiny.saved(model, tmp_path), 1), tiny.blocks(model)[1]
     x = tiny.block_inputs()[0][0]
     _, weights, ids = block.router(x)
-    assert relative_error(layer(x), block.experts(x, ids, weights)) < 1e-4
+    assert (
+        relative_error(layer.to(device)(x.to(device)).cpu(), block.experts(x, ids, weights)) < 1e-4
+    )
 
 
 def test_step_has_limits_for_each_layer_and_stacks_gate_and_up_apart(tmp_path):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import moekit
-from tests.checkpoints import ranks, tiny, writers
+from tests.checkpoints import ranks, shrunk, tiny, writers
 from tests.checkpoints.test_updates import block_of, two_checkpoints
 from tests.parallel.world import World
 from tests.support import relative_error
@@ -61,10 +61,10 @@ def test_every_rank_refuses_a_missing_tensor(world, tmp_path):
     assert all("is missing" in one for one in world.run(ranks.try_to_load, "expert", tmp_path))
 
 
-def test_whole_models_spread_over_ranks(world, tmp_path):
-    for error, held in world.run(
-        ranks.whole_models, tiny.saved(tiny.tiny_model("granite"), tmp_path)
-    ):
+@pytest.mark.parametrize("model_type", ["granitemoe", "granitemoeshared"], ids=["row", "no row"])
+def test_whole_models_spread_over_ranks(model_type, world, tmp_path):
+    model = shrunk.shrunk_model(model_type, num_local_experts=8)
+    for error, held in world.run(ranks.whole_models, tiny.saved(model, tmp_path)):
         assert error < 1e-5 and held == {4}
 
 

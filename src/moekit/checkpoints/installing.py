@@ -2,6 +2,7 @@
 
 import traceback
 import weakref
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -38,33 +39,58 @@ class DroppedAdapterCheck:
     PEFT only warns of it, and offers no hook for the moment at which it is added.
     """
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: torch.nn.Module, accepted: frozenset[str]) -> None:
         self._model = weakref.ref(model)  # a cycle would keep a deleted model's memory
-        self._accepted: tuple[str, ...] = ()
+        self._accepted = accepted
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._model() or torch.nn.Identity(),)
+        model = self._model()
+        return type(self), (torch.nn.Identity() if model is None else model, self._accepted)
 
     def __call__(self, *arguments: object) -> None:
         if torch.compiler.is_compiling() or (model := self._model()) is None:
             return
-        adapters = vars(model).get("peft_config", {})
-        if tuple(adapters) == self._accepted:
-            return
-        wrapped = {
-            (adapter, f".{without_wrappers(path)}.{module.parameter_name}")
-            for path, module in model.named_modules()
-            if hasattr(module, "parameter_name")
-            for adapter in module.lora_A
-        }
-        for adapter, config in adapters.items():
-            for target in getattr(config, "target_parameters", None) or ():
-                if not any(one == adapter and name.endswith(f".{target}") for one, name in wrapped):
-                    raise MoEError(
-                        f"PEFT dropped adapter {adapter!r} from {target}, which moekit's layers "
-                        "do not have; use load_model(adapter=...), or add it and then patch"
-                    )
-        self._accepted = tuple(adapters)
+        for adapter, config in vars(model).get("peft_config", {}).items():
+            if adapter in self._accepted:
+                continue
+            for target in _lost_targets(model, adapter, config):
+                raise MoEError(
+                    f"PEFT dropped adapter {adapter!r} from {target}, which moekit's layers "
+                    "do not have; use load_model(adapter=...), or add it and then patch"
+                )
+            self._accepted |= {adapter}
+
+
+def _lost_targets(model: torch.nn.Module, adapter: str, config: Any) -> Iterator[str]:
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    wrapped = [
+        f".{without_wrappers(path)}.{module.parameter_name}"
+        for path, module in model.named_modules()
+        if hasattr(module, "parameter_name") and adapter in module.lora_A
+    ]
+    for target in getattr(config, "target_parameters", None) or ():
+        if not any(name.endswith(f".{target}") for name in wrapped):
+            yield target
+    if not getattr(config, "target_modules", None):
+        return
+    for path, module in model.named_modules():
+        for name in vars(module).get("_former_linears", ()):
+            if check_target_module_exists(config, f"{path}.{name}"):
+                yield f"{path}.{name}"
+
+
+def leave_gap(model: torch.nn.Module, path: str) -> None:
+    """Take a block out of a model that is being built, for `install` to fill its place."""
+    gap = torch.nn.Identity()
+    vars(gap)["_former_linears"] = _linears(model.get_submodule(path))
+    model.set_submodule(path, gap)
+
+
+def _linears(block: torch.nn.Module) -> list[str]:
+    """The modules that an adapter could name, and that a fused layer holds under other names."""
+    found = (name for name, one in block.named_modules() if isinstance(one, torch.nn.Linear))
+    return vars(block).get("_former_linears", list(found))
 
 
 def find_blocks(model: torch.nn.Module, architecture: Architecture) -> dict[int, str]:
@@ -90,6 +116,7 @@ def install(model: torch.nn.Module, path: str, layer: MoE, architecture: Archite
         module = HostedExperts(layer, model.get_submodule(path))
     else:
         module = layer if call == "rows" else HostedBlock(layer, call)
+        vars(module)["_former_linears"] = _linears(model.get_submodule(path))
         if layer.router.table is None:
             layer.register_forward_pre_hook(_report_router_logits)
     module.register_state_dict_pre_hook(_refuse_inside_save)
@@ -105,7 +132,8 @@ def guard(model: torch.nn.Module, first_path: str) -> None:
     for holder in holders:
         if isinstance(holder, PreTrainedModel):
             vars(holder)["save_pretrained"] = _refuse_to_save
-            holders[-1].register_forward_pre_hook(DroppedAdapterCheck(holder))
+            applied = frozenset(vars(holder).get("peft_config", ()))
+            holders[-1].register_forward_pre_hook(DroppedAdapterCheck(holder, applied))
 
 
 def _report_router_logits(layer: Any, arguments: tuple[torch.Tensor, ...]) -> None:

@@ -207,7 +207,9 @@ def build_layer(
     lora: ExpertFactors | None = None,
 ) -> MoE:
     """`hosted` marks a live model's block: tensors are borrowed, and these modules are kept."""
-    projections = find_projections(block, architecture, dialect)
+    # A live model's tensors have been through transformers' conversions already.
+    stored_as = architecture if hosted is None else replace(architecture, name_rules=None)
+    projections = find_projections(block, stored_as, dialect)
     required = ("",) if hosted is None else ("to_logits", "router")
     router = block.get(*architecture.layout.router, "")
     # A live router keeps the dtype that its loader gave it.

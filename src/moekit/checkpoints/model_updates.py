@@ -1,5 +1,6 @@
 """`update_weights` for a whole model: each tensor goes to its MoE layer, or to the host."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -41,7 +42,7 @@ def update_weights(model: torch.nn.Module, named_tensors: NamedTensors) -> None:
     if current is not None:
         current.update_weights(pending)
     if is_empty:
-        raise MoEError("named_tensors is empty, as a used iterator is; expected some tensors")
+        warnings.warn("update_weights got no tensor, as from a used iterator", stacklevel=2)
 
 
 class _Destinations:

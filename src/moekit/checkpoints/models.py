@@ -18,7 +18,7 @@ from moekit.checkpoints.dense import (
 from moekit.checkpoints.device_maps import DeviceMap
 from moekit.checkpoints.generic import drop_weights, find_experts
 from moekit.checkpoints.hosts import building, find_host, one_line, skeleton
-from moekit.checkpoints.installing import find_blocks, guard, install
+from moekit.checkpoints.installing import find_blocks, guard, install, leave_gap
 from moekit.checkpoints.layers import Device, Model, Request, choose_dtype, weight_format
 from moekit.checkpoints.source import Source
 from moekit.errors import MoEError, require_instance
@@ -167,7 +167,7 @@ def _without_experts(
             if model.architecture.layout.call is None:
                 drop_weights(self.get_submodule(path))
             else:
-                self.set_submodule(path, torch.nn.Identity())
+                leave_gap(self, path)
         # transformers would fill every misshapen tensor with random values before it reports it.
         needed, held = (
             sum(one.numel() for one in each) for each in (self.parameters(), tensors.values())
