@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import warnings
 from types import FrameType
 from typing import NoReturn
 
@@ -23,6 +24,10 @@ def main() -> NoReturn:
     from moekit import cli
 
     signal.signal(signal.SIGTERM, _unwind)
+    # Windows has no SIGHUP, and under nohup it has to stay ignored.
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, _unwind)
+    warnings.formatwarning = lambda message, *_, **__: f"moekit: warning: {message}\n"
     signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         status = cli.run(sys.argv[1:])

@@ -1,5 +1,6 @@
 import json
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -7,7 +8,8 @@ import transformers
 from torch.nn import functional
 
 import moekit
-from moekit.cli import check
+from moekit.cli import check, common
+from tests.checkpoints import tiny
 
 TEXT = "The quick brown fox\njumps over the lazy dog.\n"
 
@@ -62,3 +64,26 @@ def test_long_text_runs_in_windows_and_says_what_it_left_out(folder, moekit_comm
 def test_too_little_text_is_refused(data, cause, folder, refused):
     (path := folder.parent / "text.txt").write_bytes(data)
     assert cause in refused("check", folder, "--quantize", "int8", "--text", path)
+
+
+def test_a_saved_checkpoint_measures_as_its_format_did(folder, moekit_command):
+    out, variant = folder.parent / "out", ("int4", "--group", 32, "--zero-points")
+    moekit_command("quantize", folder, out, "--format", *variant)
+    flags = ("--max-tokens", 40, "--device", "cpu", "--json")
+    planned = json.loads(moekit_command("check", folder, "--quantize", *variant, *flags)[1])
+    saved = json.loads(moekit_command("check", out, "--original", folder, *flags)[1])
+    assert planned["format"] == "int4 (group=32, zero_points=True)" and planned["kl_divergence"] > 0
+    assert saved == pytest.approx(planned)
+
+
+def test_another_model_is_not_taken_for_the_original(folder, refused):
+    other = tiny.saved(tiny.tiny_model("qwen3", hidden_size=32), folder.parent / "other")
+    assert "hidden_size of 32" in refused("check", other, "--original", folder)
+
+
+def test_only_the_beginning_of_a_long_text_is_tokenized(folder, moekit_command, monkeypatch):
+    expected = measure(moekit_command, folder, TEXT.encode(), "--max-tokens", 40)
+    monkeypatch.setattr(check, "FIRST_READ", 16)
+    monkeypatch.setattr(common, "tokenize", tokenize := mock.Mock(wraps=common.tokenize))
+    assert measure(moekit_command, folder, TEXT.encode() * 10**4, "--max-tokens", 40) == expected
+    assert max(len(call.args[1]) for call in tokenize.call_args_list) < 1000

@@ -1,10 +1,13 @@
 """What every command has in common."""
 
+import io
 import json
 import subprocess
 import sys
 
 import pytest
+import torch
+import transformers
 
 import moekit
 from moekit import cli
@@ -40,6 +43,9 @@ def test_the_version_and_the_commands_are_listed(moekit_command):
         (["check", "{}"], "--quantize"),
         (["check", "{}", "--quantize", "int4", "--text", "{}/absent"], "cannot read"),
         (["check", "{}", "--quantize", "int4", "--text", "{}/model.safetensors"], "UTF-8"),
+        (["check", "{}", "--original", "{}", "--group", "32"], "need --quantize"),
+        (["inspect", "~nouser/model"], "does not exist"),
+        (["quantize", "{}", "~nouser/out", "--format", "int8"], "unknown user"),
         (["quantize", "{}", "{}-out", "--format", "fp8-token"], "--format is 'fp8-token'"),
         (["quantize", "{}", "{}/config.json/out", "--format", "int8"], "config.json"),
     ],
@@ -61,6 +67,28 @@ def test_a_value_that_transformers_trips_on_gets_one_line(file, change, cause, f
     path = folder / file
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     assert cause in refused("generate", folder, "Hi")
+
+
+@pytest.mark.parametrize("allocate", [torch.empty, bytearray])
+def test_running_out_of_memory_gets_one_line(allocate, folder, refused, monkeypatch):
+    monkeypatch.setattr(moekit.MoE, "forward", lambda *_, **__: allocate(2**60))
+    assert "out of memory: " in refused("generate", folder, "Hi")
+
+
+@pytest.mark.parametrize("command", ["generate", "check"])
+def test_a_token_beyond_the_vocabulary_gets_one_line(command, folder, refused):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["the"])
+    tokenizer.save_pretrained(folder)
+    rest = ["the"] if command == "generate" else ["--quantize", "int8"]
+    assert "but the model's vocab_size is 96" in refused(command, folder, *rest)
+
+
+def test_a_character_that_the_terminal_lacks_is_escaped(folder, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    assert cli.run(["quantize", str(folder), f"{folder}-\u6a21", "--format", "int8"]) == 0
+    terminal.flush()
+    assert rb"model-\u6a21" in terminal.buffer.getvalue()
 
 
 def test_ctrl_c_stops_cleanly(folder, moekit_command, monkeypatch):

@@ -1,22 +1,22 @@
-import json
-import signal
-import subprocess
-import sys
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationConfig
+from safetensors.torch import load_file
 
 import moekit
 from moekit import Format
 from moekit.checkpoints import writer
 from moekit.formats.format import WEIGHT_FORMATS
-from tests.checkpoints import tiny, writers
+from tests.checkpoints import shrunk, tiny, writers
+from tests.support import relative_error
 
 VARIANTS = {
     **{name: (Format(name), ["--format", name]) for name in WEIGHT_FORMATS},
+    "int8 in groups": (Format("int8", group=64), ["--format", "int8", "--group", "64"]),
     "int4 asymmetric": (
         Format("int4", group=32, zero_points=True),
         ["--format", "int4", "--group", "32", "--zero-points"],
@@ -56,23 +56,91 @@ def test_compressed_tensors_decodes_what_is_written(variant, tmp_path, quantized
     torch.testing.assert_close(found, expected, atol=0, rtol=2**-22 if variant == "nvfp4" else 0)
 
 
-# It cannot read experts in the other formats, even those that compressed-tensors itself wrote.
-@pytest.mark.parametrize("format", ["fp8-tensor", "fp8-channel", "mxfp4", "int8", "int4"])
-@pytest.mark.parametrize("family", ["qwen3", "mixtral"])
-def test_transformers_reads_what_is_written(family, format, tmp_path, quantized):
-    sizes = {"hidden_size": 128, "intermediate_size": 256, "moe_intermediate_size": 256}
-    tiny.saved(tiny.tiny_model(family, **sizes), tmp_path / "in")
-    out = quantized("--format", format)
-    theirs, report = transformers.AutoModelForCausalLM.from_pretrained(
-        out, output_loading_info=True
-    )
-    assert not report["missing_keys"] and not report["unexpected_keys"]
+def transformers_error(folder):
+    """Of its logits, against moekit's."""
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    ours = moekit.load_model(folder, dtype=torch.float32)
+    return relative_error(tiny.logits(theirs), tiny.logits(ours))
+
+
+# transformers 5.17 unpacks to bfloat16, whatever the model's dtype.
+UNPACKED = 1e-2
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "is_read"),
+    [
+        *(("qwen3", name, True) for name in ("fp8-tensor", "fp8-channel", "mxfp4", "int8", "int4")),
+        *(("qwen3", name, False) for name in ("fp8-block --group 32", "mxfp8", "nvfp4")),
+        ("qwen3", "int4 --zero-points", False),
+        ("qwen3", "int8 --group 32", True),
+        ("qwen3", "fp8-channel --fp8-activations", True),
+        *((name, "int8", True) for name in ("mixtral", "nemotron-3", "llama-4")),
+        *((name, "int8", False) for name in ("granite", "gpt-oss")),
+        ("llama-4", "fp8-block --group 32", True),
+    ],
+)
+def test_transformers_reads_what_is_written_or_the_user_is_told(
+    family, flags, is_read, tmp_path, moekit_command
+):
+    source, out = tiny.saved(tiny.tiny_model(family), tmp_path / "in"), tmp_path / "out"
+    status, said, _ = moekit_command("quantize", source, out, "--format", *flags.split())
+    assert status == 0 and ("Warning: transformers" not in said) == is_read
+    try:
+        assert (transformers_error(out) < UNPACKED) == is_read
+    except RuntimeError:
+        assert not is_read
+
+
+def test_gpt_oss_in_mxfp4_is_written_as_it_is_published(tmp_path, quantized):
+    tiny.saved(tiny.tiny_model("gpt-oss"), tmp_path / "in")
+    out, unpacked = quantized("--format", "mxfp4"), transformers.Mxfp4Config(dequantize=True)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(out, quantization_config=unpacked)
     experts, ours = tiny.blocks(theirs)[1].experts, writers.expert_values(moekit.load_layer(out, 1))
-    # It unpacks some formats to bfloat16, whatever the model's dtype.
-    dtype = experts.down_proj.dtype
-    assert torch.equal(experts.down_proj, ours["down"].to(dtype))
-    assert torch.equal(experts.gate_up_proj, torch.cat([ours["gate"], ours["up"]], 1).to(dtype))
-    assert tiny.logits(theirs).isfinite().all()
+    assert torch.equal(experts.gate_up_proj[..., 1::2].mT.float(), ours["up"])
+    assert torch.equal(experts.down_proj.mT.float(), ours["down"])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "caveat"),
+    [("qwen2_moe", ""), ("ergo", "random ones"), ("kimi_linear", "conv1d.weight")],
+)
+def test_a_family_with_no_row_is_written_with_its_caveat(
+    model_type, caveat, tmp_path, moekit_command
+):
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {model_type}")
+    source, out = tiny.saved(shrunk.shrunk_model(model_type), tmp_path / "in"), tmp_path / "out"
+    said = moekit_command("quantize", source, out, "--format", "int8")[1]
+    expected = tiny.logits(moekit.load_model(source, quantize="int8"))
+    assert torch.equal(tiny.logits(moekit.load_model(out)), expected)
+    assert (
+        caveat in said if caveat else "Warning" not in said and transformers_error(out) < UNPACKED
+    )
+
+
+def test_fp8_is_weight_only_unless_asked(tmp_path, quantized, moekit_command, refused):
+    writers.wide_qwen(source := tmp_path / "in")
+    out = quantized("--format", "fp8-block", "--fp8-activations")
+    settings = QuantizationConfig.model_validate(
+        tiny.read_checkpoint(out)[0]["quantization_config"]
+    )
+    inputs = settings.config_groups["group_0"].input_activations
+    assert (inputs.strategy, inputs.group_size, inputs.dynamic) == ("group", 128, True)
+    assert moekit.load_layer(out, 1).experts.options.input_format == "auto"
+    assert "vLLM" in moekit_command("quantize", source, tmp_path / "a", "--format", "fp8-block")[1]
+    flags = ("--format", "int4", "--fp8-activations")
+    assert "needs an fp8 format" in refused("quantize", source, tmp_path / "b", *flags)
+
+
+@pytest.mark.parametrize("case", ["granite nvfp4", "gpt-oss mxfp4", "qwen3 int4"])
+def test_a_checkpoint_that_release_0_1_wrote_loads_whole(case):
+    folder = (
+        Path(__file__).parents[1] / "checkpoints" / "data" / "release_0_1" / case.replace(" ", "-")
+    )
+    expected = load_file(folder.parent / "logits.safetensors")[case]
+    found = tiny.logits(moekit.load_model(folder, dtype=torch.float32))
+    assert relative_error(found[:, -2:], expected) < 1e-4
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -88,9 +156,7 @@ def test_every_family_equals_quantizing_at_load(family, tmp_path, quantized, mon
 def test_a_quantized_checkpoint_can_be_converted(tmp_path, quantized):
     source = tmp_path / "in"
     tiny.write_checkpoint(source, *writers.compressed_qwen(source, "FP8_BLOCK")[:2])
-    (source / "LICENSE").write_text("Kept.")
     out = quantized("--format", "int4")
-    assert (out / "LICENSE").read_text() == "Kept."
     expected = tiny.logits(moekit.load_model(source, quantize="int4"))
     assert torch.equal(tiny.logits(moekit.load_model(out)), expected)
 
@@ -100,52 +166,3 @@ def test_int4_takes_the_largest_group_that_fits(tmp_path, quantized, refused):
     flags = ("--format", "int4", "--group", 128)
     assert "multiple of 128" in refused("quantize", source, tmp_path / "out", *flags)
     assert writers.format_of(moekit.load_layer(quantized("--format", "int4"), 0)).group == (1, 64)
-
-
-def test_nothing_is_overwritten_unasked(folder, tmp_path, moekit_command, refused):
-    out = tmp_path / "out"
-    out.mkdir()
-    (out / "notes.txt").write_text("mine")
-    assert "already exists" in refused("quantize", folder, out, "--format", "int8")
-    assert "not a checkpoint" in refused("quantize", folder, out, "--format", "int8", "--overwrite")
-    for target in (folder, tmp_path):
-        assert "being read" in refused(
-            "quantize", folder, target, "--format", "int8", "--overwrite"
-        )
-    (out / "notes.txt").unlink()
-    assert moekit_command("quantize", folder, out, "--format", "int8")[0] == 0
-    assert "already exists" in refused("quantize", folder, out, "--format", "nvfp4")
-    assert moekit_command("quantize", folder, out, "--format", "nvfp4", "--overwrite")[0] == 0
-    assert "nvfp4" in json.loads((out / "config.json").read_text())["quantization_config"]["format"]
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "out"]
-
-
-def test_a_failed_run_keeps_the_checkpoint_it_was_to_replace(folder, moekit_command, refused):
-    out = folder.parent / "out"
-    moekit_command("quantize", folder, out, "--format", "int8")
-    before = (out / "model.safetensors").read_bytes()
-    config, tensors = tiny.read_checkpoint(folder)
-    tensors["model.layers.1.mlp.experts.7.down_proj.weight"][0, 0] = torch.nan
-    tiny.write_checkpoint(folder, config, tensors)
-    message = refused("quantize", folder, out, "--format", "nvfp4", "--overwrite")
-    assert "experts.7.down_proj" in message and "NaN" in message
-    assert (out / "model.safetensors").read_bytes() == before
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_an_interrupted_run_leaves_nothing_that_looks_complete(number, folder, tmp_path):
-    program = f"""
-import signal
-from moekit.__main__ import main
-from moekit.checkpoints import writer
-writer._copy_small_files = lambda *_: signal.raise_signal({int(number)})
-main()
-"""
-    arguments = ["quantize", folder, tmp_path / "out", "--format", "int8"]
-    done = subprocess.run(
-        [sys.executable, "-c", program, *arguments], capture_output=True, text=True
-    )
-    assert done.returncode in (128 + number, -number) and "Traceback" not in done.stderr
-    assert list(tmp_path.rglob("config.json")) == [folder / "config.json"]
-    left = [path.name for path in tmp_path.iterdir() if path != folder]
-    assert not left or (number == signal.SIGKILL and left[0].startswith(".out.partial-"))

@@ -128,7 +128,7 @@ def _read_files(source: Source) -> tuple[JsonConfig, dict[str, torch.Tensor]]:
         raise config.refusal("init_lora_weights", "a start that leaves the base weights alone")
     path = location.folder / _WEIGHTS_FILE
     if location.repository is not None:
-        path = location.download(_WEIGHTS_FILE)
+        path = location.fetch(_WEIGHTS_FILE)
     try:
         tensors = load_file(path)
     except (SafetensorError, OSError) as error:

@@ -29,12 +29,30 @@ class Location:
     commit: str | None = None
     subfolder: str = ""
 
-    def download(self, file: str) -> Path:
+    def fetch(self, file: str) -> Path:
+        """Its path on this machine, after a download if it needs one."""
+        if self.repository is None or (self.folder / file).exists():
+            return self.folder / file
         from huggingface_hub import hf_hub_download
 
-        assert self.repository is not None
         with _hub_errors(f"cannot fetch {file} of {self.repository}"):
             return Path(hf_hub_download(self.repository, self._path(file), revision=self.commit))
+
+    def list_files(self, skip: Path) -> list[str]:
+        """Every file at any depth, but hidden ones and those in the folder `skip`."""
+        if self.repository is not None:
+            from huggingface_hub import list_repo_files
+
+            try:
+                with _hub_errors(f"cannot list the files of {self.repository}"):
+                    paths = map(Path, list_repo_files(self.repository, revision=self.commit))
+            except MoEError as error:
+                warnings.warn(f"only the files in the cache are used: {error}", stacklevel=2)
+            else:
+                inside = (path for path in paths if path.is_relative_to(self.subfolder))
+                files = (path.relative_to(self.subfolder).as_posix() for path in inside)
+                return [file for file in files if "/." not in f"/{file}" and is_inside(file)]
+        return [path.relative_to(self.folder).as_posix() for path in _walk(self.folder, {skip})]
 
     def remote_header(self, file: str) -> dict[str, tuple[str, list[int]]]:
         """The dtype and shape of each tensor in a shard that is still on the hub."""
@@ -94,6 +112,18 @@ def is_inside(path: object) -> bool:
 
 def small_files(folder: Path) -> set[Path]:
     return {path for pattern in SMALL_FILES for path in folder.glob(pattern) if path.is_file()}
+
+
+def _walk(folder: Path, skipped: set[Path]) -> Iterator[Path]:
+    """It follows links to folders, but none that leads back to where it has been."""
+    skipped = skipped | {folder.resolve()}
+    for path in folder.iterdir():
+        if path.name.startswith(".") or path.name in ("__pycache__", "lost+found"):
+            continue
+        if path.is_file():
+            yield path
+        elif path.is_dir() and path.resolve() not in skipped:
+            yield from _walk(path, skipped)
 
 
 def _snapshot(repository: str, revision: str | None, subfolder: Path) -> Path:

@@ -80,6 +80,7 @@ class Checkpoint(Mapping[str, torch.Tensor]):
                 self._unchecked.setdefault(shard, set()).add(name)
         else:
             self._shards = dict.fromkeys(self._file(file).keys(), file)
+        self.files = {file, *self._shards.values()}  # that hold or list the tensors
 
     def __getitem__(self, name: str) -> torch.Tensor:
         return self.header(name) if self._headers_only else self.read(name)
@@ -174,9 +175,7 @@ class Checkpoint(Mapping[str, torch.Tensor]):
         return SINGLE_FILE
 
     def _read_index(self, file: str) -> dict[str, str]:
-        path = self.folder / file
-        if self.location.repository is not None and not path.exists():
-            path = self.location.download(file)
+        path = self.location.fetch(file)
         index = read_config(path)
         shards = dict(index.section("weight_map").values)
         if not shards:
@@ -240,7 +239,7 @@ class Checkpoint(Mapping[str, torch.Tensor]):
             try:
                 if self._headers_only:
                     return self.location.remote_header(shard)
-                path = self.location.download(shard)
+                path = self.location.fetch(shard)
             except MoEError:
                 self.location.refuse_gguf()
                 raise

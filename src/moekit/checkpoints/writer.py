@@ -1,10 +1,9 @@
-"""Writing a compressed-tensors checkpoint whose routed experts are quantized."""
+"""Writing a checkpoint whose routed experts are quantized."""
 
 import json
 import shutil
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +11,18 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from moekit.checkpoints.companions import sort_companions
 from moekit.checkpoints.dense import dense_tensors, unpacked_module
-from moekit.checkpoints.dialects import SIDE_FILES
-from moekit.checkpoints.dialects.compressed_tensors import write_parts, write_settings
-from moekit.checkpoints.hub import small_files
+from moekit.checkpoints.dialects import compressed_tensors, mxfp4
+from moekit.checkpoints.generic import find_experts
+from moekit.checkpoints.hosts import skeleton
 from moekit.checkpoints.layers import Model
 from moekit.checkpoints.models import Progress
 from moekit.checkpoints.projections import find_projections
-from moekit.checkpoints.routed import LoadPlan, read_matrix
+from moekit.checkpoints.readability import transformers_caveat, vllm_caveat
+from moekit.checkpoints.routed import LoadPlan, build_experts, read_matrix
 from moekit.checkpoints.source import INDEX_FILE, SINGLE_FILE
+from moekit.checkpoints.staging import output_folder, staged
 from moekit.checkpoints.surroundings import read_surroundings
 from moekit.errors import MoEError
 from moekit.formats.format import Format
@@ -30,6 +32,12 @@ from moekit.options import Options
 SHARD_BYTES = 1 << 30
 
 
+@dataclass(frozen=True)
+class Written:
+    tensor_bytes: int
+    left_out: list[str]  # the input's other copies of its weights
+
+
 def write_quantized(
     model: Model,
     destination: Path,
@@ -37,76 +45,122 @@ def write_quantized(
     *,
     device: torch.device,
     overwrite: bool = False,
+    fp8_activations: bool = False,
     progress: Progress | None = None,
-) -> int:
-    """Returns the tensors' bytes. `destination` appears whole or not at all.
+) -> Written:
+    """`destination` gets a whole checkpoint or nothing.
 
     Quantized weights outside the routed experts are unpacked.
     """
-    architecture = model.architecture
+    architecture, tensors = model.architecture, model.tensors
     _require_whole_groups(model, format)
-    destination = destination.expanduser().resolve()
-    _require_free(destination, model.tensors.folder.resolve(), overwrite)
-    model.tensors.check_shards()
-    dtype = model.dtype(architecture.moe_layers[0])
-    plan = LoadPlan(dict.fromkeys(architecture.layout.projections, format), dtype, Options(), False)
-    total = len(architecture.moe_layers) * len(plan.formats) * architecture.num_experts
-    done = 0
-    with _staged(destination, model.tensors.folder.resolve(), overwrite) as folder:
+    destination = output_folder(destination)
+    files = tensors.location.list_files(skip=destination)
+    kept, left_out = sort_companions(tensors, files)
+    inputs = [tensors.folder / file for file in ("config.json", *tensors.files, *kept)]
+    with staged(destination, inputs, overwrite) as folder:
+        tensors.check_shards(spare=True)
+        for file in kept:
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(tensors.location.fetch(file), folder / file)
+        dtype = model.dtype(architecture.moe_layers[0])
+        formats: dict[str, Format | None] = dict.fromkeys(architecture.layout.projections, format)
+        plan = LoadPlan(formats, dtype, Options(), static=False)
         shards = _Shards(folder)
-        for name, tensor in dense_tensors(model, model.other_names, dtype):
+        others = [name for name in tensors if not architecture.locate(name)]
+        for name, tensor in dense_tensors(model, others, dtype):
             shards.add(name, tensor)
-        for index in architecture.moe_layers:
-            model.tensors.release()
-            for tensors, is_expert in _block_tensors(model, index, plan, device):
-                for name, tensor in tensors.items():
-                    shards.add(name, tensor)
-                done += is_expert
-                if progress is not None:
-                    progress(done, total)
+        for done, (index, path) in enumerate(_expert_paths(model).items(), 1):
+            tensors.release()
+            for name, tensor in _block_tensors(model, index, path, plan, device):
+                shards.add(name, tensor)
+            if progress is not None:
+                progress(done, len(architecture.moe_layers))
         shards.finish()
-        _copy_small_files(model.tensors.folder, folder)
         # Last, so that what a killed process leaves behind cannot be loaded.
-        _write_json(folder / "config.json", _config(model, format))
-    return shards.total_bytes
+        _write_json(folder / "config.json", _config(model, format, fp8_activations))
+    return Written(shards.total_bytes, left_out)
+
+
+def caveats(model: Model, format: Format, *, fp8_activations: bool) -> list[str]:
+    """What keeps other programs from reading what `write_quantized` writes."""
+    if _is_published_layout(model, format):
+        return ["transformers needs its MXFP4 kernels for it, or Mxfp4Config(dequantize=True)"]
+    layout = model.architecture.layout
+    experts = [
+        f"{layout.names(f'{path}.0', name)[0]}.weight"
+        for path in _expert_paths(model).values()
+        for name in layout.projections
+    ]
+    found = (
+        transformers_caveat(model.tensors.config, format, experts, model.other_names),
+        vllm_caveat(model.architecture.family, format, fp8_activations),
+    )
+    return [caveat for caveat in found if caveat]
+
+
+def _is_published_layout(model: Model, format: Format | None) -> bool:
+    """Other programs read gpt-oss's packed experts only as its publisher stores them."""
+    return model.architecture.family == "gpt-oss" and format == Format("mxfp4")
+
+
+def _expert_paths(model: Model) -> dict[int, str]:
+    """The module that is to hold each layer's experts: the input's, or else transformers'."""
+    architecture = model.architecture
+    paths = {index: f"{model.block(index).prefix}experts" for index in architecture.moe_layers}
+    names = (architecture.layout.names(f"{path}.0", "down")[0] for path in paths.values())
+    if all(architecture.locate(f"{name}.weight") for name in names):
+        return paths
+    return find_experts(skeleton(model.tensors.config))
 
 
 def _block_tensors(
-    model: Model, index: int, plan: LoadPlan, device: torch.device
-) -> Iterator[tuple[dict[str, torch.Tensor], bool]]:
+    model: Model, index: int, path: str, plan: LoadPlan, device: torch.device
+) -> Iterator[tuple[str, torch.Tensor]]:
     block, architecture = model.block(index), model.architecture
-    layout = architecture.layout
     projections = find_projections(block, architecture, model.dialect)
     read_surroundings(block, architecture, model.dialect, index, plan.dtype)
     block.require_all_used()
     routed = {stored.name for one in projections.values() for stored, _ in one.modules}
     for stored in block.stored.values():
         if stored.name not in routed:
-            yield dict(unpacked_module(model, stored, plan.dtype)), False
+            yield from unpacked_module(model, stored, plan.dtype)
+    if _is_published_layout(model, plan.formats["up"]):
+        state = build_experts(projections, architecture, plan, device).state_dict()
+        for name, tensor in mxfp4.write_experts(state).items():
+            yield f"{path}.{name}", tensor
+        return
     for name, projection in projections.items():
-        bias = projection.bias() if layout.biases else None
+        bias = projection.bias() if architecture.layout.biases else None
         for expert in range(architecture.num_experts):
             weight = read_matrix(projection, name, expert, plan, device)
             assert isinstance(weight, QuantizedWeight)
-            parts = write_parts(weight) | ({} if bias is None else {"bias": bias[expert]})
-            module = layout.names(f"{block.prefix}experts.{expert}", name)[0]
-            yield {f"{module}.{part}": tensor for part, tensor in parts.items()}, True
+            parts = compressed_tensors.write_parts(weight)
+            module = architecture.layout.names(f"{path}.{expert}", name)[0]
+            for part, tensor in (parts if bias is None else parts | {"bias": bias[expert]}).items():
+                yield f"{module}.{part}", tensor
 
 
-def _config(model: Model, format: Format) -> dict[str, Any]:
+def _config(model: Model, format: Format, fp8_activations: bool) -> dict[str, Any]:
+    dropped = ("quantization_config", "compression_config", "expert_dtype", "transformers_weights")
+    values = model.tensors.config.without(*dropped)
+    if _is_published_layout(model, format):
+        return {**values, "quantization_config": mxfp4.write_settings()}
     layers = "|".join(map(str, model.architecture.moe_layers))
     # Hosts rename blocks and projections, so the target names neither.
-    targets = [rf"re:(.*\.)?layers\.({layers})\.\w+\.experts\.\d+\.\w+$"]
+    targets = [rf"re:.*\.({layers})\.(\w+\.)*experts\.\d+\.\w+$"]
     ignore = ["lm_head", r"re:(.*\.)?mtp\."]
-    dropped = ("quantization_config", "compression_config", "expert_dtype")
-    values = model.tensors.config.without(*dropped)
-    return {**values, "quantization_config": write_settings(format, targets, ignore)}
+    settings = compressed_tensors.write_settings(
+        format, targets, ignore, fp8_activations=fp8_activations
+    )
+    return {**values, "quantization_config": settings}
 
 
 def _require_whole_groups(model: Model, format: Format) -> None:
     """moekit runs a short last group, but compressed-tensors cannot describe one."""
     height, width = format.group
-    unit = 4 if format.element == "int8" else width if height == 1 else None
+    # INT8 by channel is packed four to a word.
+    unit = width or 4 * (format.element == "int8") if height == 1 else None
     for size in model.architecture.shape("up"):
         if unit and size % unit:
             raise MoEError(
@@ -153,43 +207,6 @@ class _Shards:
         path.chmod(self.folder.stat().st_mode & 0o666)
         self.written.append(list(self.pending))
         self.pending, self.pending_bytes = {}, 0
-
-
-def _require_free(destination: Path, source: Path, overwrite: bool) -> None:
-    if source.is_relative_to(destination):
-        raise MoEError(f"{destination} holds the model being read; expected another folder")
-    if not destination.exists() or (destination.is_dir() and not any(destination.iterdir())):
-        return
-    if not overwrite:
-        raise MoEError(f"{destination} already exists; choose another folder, or pass --overwrite")
-    if not (destination / "config.json").is_file() or not any(destination.glob("*.safetensors")):
-        raise MoEError(f"{destination} is not a checkpoint folder, so it will not be replaced")
-
-
-@contextmanager
-def _staged(destination: Path, source: Path, overwrite: bool) -> Iterator[Path]:
-    """A folder beside `destination`, which takes its place if nothing goes wrong."""
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=f".{destination.name}.partial-", dir=destination.parent))
-    new, old = scratch / "new", scratch / "old"
-    try:
-        new.mkdir()
-        yield new
-        _require_free(destination, source, overwrite)  # again, since hours may have passed
-        if destination.exists():
-            destination.rename(old)
-        new.rename(destination)
-    finally:
-        if old.exists() and not destination.exists():
-            old.rename(destination)
-        shutil.rmtree(scratch, ignore_errors=True)
-
-
-def _copy_small_files(source: Path, destination: Path) -> None:
-    for path in small_files(source):
-        is_replaced = path.name in ("config.json", *SIDE_FILES) or path.name.endswith(".index.json")
-        if not is_replaced:
-            shutil.copyfile(path, destination / path.name)
 
 
 def _write_json(path: Path, values: dict[str, Any]) -> None:

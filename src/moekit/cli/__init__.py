@@ -1,5 +1,7 @@
 """The `moekit` command. Each subcommand is a function in a file of its own."""
 
+import io
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -21,6 +23,10 @@ COMMANDS = (
     tune.tune,
 )
 INTERRUPTED = 128 + signal.SIGINT
+# On the CPU, and inside CUDA's libraries, torch raises a plain RuntimeError.
+_NO_MEMORY = re.compile(
+    r"(?i)(can't allocate|cannot allocate|not enough|out of) memory.*|bad_alloc"
+)
 
 
 def _show_version(asked: bool) -> None:
@@ -42,6 +48,10 @@ def _root(
 
 def run(arguments: Sequence[str]) -> int:
     """Run a command line, and return its exit status."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            # A model can write characters that the terminal's encoding lacks.
+            stream.reconfigure(errors="backslashreplace")
     app = typer.Typer(
         add_completion=False,
         pretty_exceptions_enable=False,
@@ -56,9 +66,9 @@ def run(arguments: Sequence[str]) -> int:
         status = INTERRUPTED
     except (MoEError, OSError) as error:
         return _fail(str(error), 1)
-    except (torch.OutOfMemoryError, MemoryError) as error:
-        return _fail(f"out of memory: {str(error).partition('. If')[0]}", 1)
     except Exception as error:
+        if reason := _out_of_memory(error):
+            return _fail(f"out of memory: {reason}", 1)
         # A usage error's class is click's or typer's own, depending on typer's version.
         if not hasattr(error, "format_message"):
             raise
@@ -66,6 +76,13 @@ def run(arguments: Sequence[str]) -> int:
     if status == INTERRUPTED:
         print("\nmoekit: stopped", file=sys.stderr)
     return status or 0
+
+
+def _out_of_memory(error: Exception) -> str | None:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return str(error).partition(". If")[0] or "an allocation failed"
+    found = _NO_MEMORY.search(str(error)) if isinstance(error, RuntimeError) else None
+    return found[0] if found else None
 
 
 def _fail(message: str, status: int) -> int:

@@ -3,6 +3,8 @@
 import codecs
 import dataclasses
 import gc
+import io
+import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,9 +13,13 @@ from typing import Annotated, Any
 import torch
 import typer
 
+from moekit.checkpoints.families import text_config
+from moekit.checkpoints.layers import Model
 from moekit.cli import common
-from moekit.errors import MoEError
-from moekit.experts import Experts
+from moekit.errors import MoEError, require_choice
+from moekit.experts import Experts, description_of
+from moekit.formats.format import WEIGHT_FORMATS, Format
+from moekit.formats.weights import format_name
 from moekit.layer import MoE
 from moekit.options import Options
 
@@ -21,18 +27,25 @@ VERSION = 1  # of the JSON's keys
 SAMPLE = Path(__file__).with_name("sample.txt")
 # Longer texts run in windows of this many tokens, each with no memory of the last.
 WINDOW = 1024
+FIRST_READ = 1 << 16  # characters; a tokenizer takes some 200 bytes for each
 
 
 def check(
     model: common.ModelArgument,
-    quantize: Annotated[str, typer.Option(metavar="FORMAT", help=f"One of {common.FORMATS}.")],
+    quantize: common.QuantizeOption = None,
+    group: common.GroupOption = None,
+    zero_points: common.ZeroPointsOption = False,
+    original: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="What MODEL was quantized from.", show_default="MODEL"),
+    ] = None,
     text: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="What to measure on.", show_default="prose and code"),
     ] = None,
     max_tokens: Annotated[int, typer.Option(min=2, help="How much of the text to use.")] = WINDOW,
     input_format: Annotated[
-        str, typer.Option(help="Round the experts' activations too, as to fp8-token.")
+        str, typer.Option(help="Quantize the experts' activations too, as to fp8-token.")
     ] = "none",
     device: common.DeviceOption = None,
     dtype: Annotated[
@@ -43,60 +56,104 @@ def check(
     ] = None,
     as_json: common.JsonOption = False,
 ) -> None:
-    """Measure what quantizing a model's experts costs, against the model as it is stored.
+    """Measure what quantizing a model's experts costs, or what it has cost a saved checkpoint.
 
     Example: moekit check ibm-granite/granite-3.1-1b-a400m-instruct --quantize nvfp4
     """
-    passage = read_text(text or SAMPLE)
+    format = _chosen_format(quantize, group, zero_points)
+    if format is None and original is None:
+        raise typer.BadParameter("give --quantize FORMAT, or --original for a saved checkpoint")
+    passages = _growing_passages(text or SAMPLE)
+    passages = itertools.chain([next(passages)], passages)  # so that a bad file is refused first
     if dtype is None and common.choose_device(device).type == "cpu":
         dtype = common.Precision.float32
-    checkpoint = common.open_model(model)
-    options = Options(input_format=input_format)
-    request = common.make_request(checkpoint, device, dtype, quantize, options)
-    all_ids = common.tokenize(common.load_tokenizer(checkpoint), passage)[0]
-    if len(all_ids) < 2:
-        raise MoEError(f"{text} has {len(all_ids)} token; expected at least 2")
-    windows = [ids for ids in all_ids[:max_tokens].split(WINDOW) if len(ids) > 1]
+    candidate = common.open_model(model)
+    reference = candidate if original is None else common.open_model(original)
+    _require_same_shape(candidate, reference)
+    request = common.make_request(
+        reference, device, dtype, format, Options(input_format=input_format)
+    )
+    ids, available = _first_tokens(common.load_tokenizer(reference), passages, max_tokens)
+    if len(ids) < 2:
+        raise MoEError(f"{text} has {len(ids)} token; expected at least 2")
+    common.require_in_vocabulary(reference, ids)
+    windows = [window for window in ids.split(WINDOW) if len(window) > 1]
 
     baseline = dataclasses.replace(request, quantize=None, options=Options(input_format="none"))
-    host = common.load_quietly(checkpoint, baseline)
-    # As stored: the copy in memory may have been widened to fp32 for the measurement.
-    stored_dtype = checkpoint.dtype(checkpoint.architecture.moe_layers[0])
-    bytes_before = _expert_bytes(host, stored_dtype)
+    host = common.load_quietly(reference, baseline)
+    bytes_before = _expert_bytes(host, reference)
     expected = list(_predictions(host, windows, "Running the original"))
     del host  # so that the two models are never in memory together
     gc.collect()
-    host = common.load_quietly(checkpoint, request)
-    found = _predictions(host, windows, f"Running {quantize}")
+    host = common.load_quietly(candidate, request)
+    name = _format_names(host) if format is None else str(format)
     result = {
         "version": VERSION,
-        "format": quantize,
+        "format": name,
         "tokens": sum(map(len, windows)),
-        **compare(windows, expected, found),
-        "expert_bytes": _expert_bytes(host, stored_dtype),
+        **compare(windows, expected, _predictions(host, windows, f"Running {name}")),
+        "expert_bytes": _expert_bytes(host, candidate),
         "original_expert_bytes": bytes_before,
     }
     if as_json:
         print(json.dumps(result, indent=2))
     else:
-        common.print_rows(_rows(result, len(all_ids)))
+        common.print_rows(_rows(result, available))
 
 
-def read_text(path: Path) -> str:
-    """The same text, whatever its byte order mark and line endings."""
+def _chosen_format(name: str | None, group: int | None, zero_points: bool) -> Format | None:
+    if name is None:
+        if group is not None or zero_points:
+            raise typer.BadParameter("--group and --zero-points need --quantize")
+        return None
+    require_choice("--quantize", name, WEIGHT_FORMATS)
+    return Format(name, group=group, zero_points=zero_points)
+
+
+def _require_same_shape(candidate: Model, reference: Model) -> None:
+    for key in ("vocab_size", "hidden_size", "num_hidden_layers"):
+        found, expected = (
+            text_config(one.tensors.config).get(key) for one in (candidate, reference)
+        )
+        if found != expected:
+            raise MoEError(
+                f"{candidate.tensors.name} has a {key} of {found}, and {reference.tensors.name} "
+                f"of {expected}; expected one to be quantized from the other"
+            )
+
+
+def _growing_passages(path: Path) -> Iterator[tuple[str, bool]]:
+    """Ever longer beginnings of a text, each with whether it is the whole."""
+    passage, size = "", FIRST_READ
     try:
-        data = path.read_bytes()
-        is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        passage = data.decode("utf-16" if is_wide else "utf-8-sig")
+        with path.open("rb") as data:
+            is_wide = data.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+            file = io.TextIOWrapper(data, "utf-16" if is_wide else "utf-8-sig")
+            while True:
+                passage += file.read(size - len(passage))
+                is_whole = len(passage) < size
+                if "\0" in passage:
+                    raise MoEError(f"{path} holds NUL bytes; expected text, saved as UTF-8")
+                if is_whole and not passage.strip():
+                    raise MoEError(f"{path} is empty; expected some text")
+                yield passage, is_whole
+                size *= 2
     except OSError as error:
         raise MoEError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise MoEError(f"{path} is not UTF-8 at byte {error.start}; save it as UTF-8") from None
-    if "\0" in passage:
-        raise MoEError(f"{path} holds NUL bytes; expected text, saved as UTF-8")
-    if not passage.strip():
-        raise MoEError(f"{path} is empty; expected some text")
-    return passage.replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeError:
+        raise MoEError(f"{path} is not UTF-8; save it as UTF-8") from None
+
+
+def _first_tokens(
+    tokenizer: Any, passages: Iterator[tuple[str, bool]], count: int
+) -> tuple[torch.Tensor, int | None]:
+    """At most `count`, and how many the text has, if all of it was read."""
+    while True:
+        passage, is_whole = next(passages)
+        ids = common.tokenize(tokenizer, passage)[0]
+        # The tokens next to the cut may differ from the whole text's.
+        if is_whole or len(ids) >= count + 256:
+            return ids[:count], len(ids) if is_whole else None
 
 
 def _predictions(host: Any, windows: list[torch.Tensor], label: str) -> Iterator[torch.Tensor]:
@@ -137,7 +194,15 @@ def compare(
     }
 
 
-def _expert_bytes(host: torch.nn.Module, stored: torch.dtype) -> int:
+def _format_names(host: torch.nn.Module) -> str:
+    layers = [description_of(one) for one in host.modules() if isinstance(one, Experts)]
+    names = (format_name(weight) for layer in layers for weight in (layer.up, layer.down))
+    return ", ".join(dict.fromkeys(names))
+
+
+def _expert_bytes(host: torch.nn.Module, model: Model) -> int:
+    """Plain weights count as stored: in memory they may have been widened for the measurement."""
+    stored = model.dtype(model.architecture.moe_layers[0])
     return sum(
         tensor.nbytes if experts._keeps_dtype(name) else tensor.numel() * stored.itemsize
         for experts in host.modules()
@@ -146,10 +211,11 @@ def _expert_bytes(host: torch.nn.Module, stored: torch.dtype) -> int:
     )
 
 
-def _rows(result: dict[str, Any], available: int) -> list[tuple[str, str]]:
+def _rows(result: dict[str, Any], available: int | None) -> list[tuple[str, str]]:
     before, after = result["original_perplexity"], result["perplexity"]
     sizes = (common.format_bytes(result[key]) for key in ("original_expert_bytes", "expert_bytes"))
-    left_out = f" of {available} (see --max-tokens)" if available > result["tokens"] + 1 else ""
+    is_cut = available is None or available > result["tokens"] + 1
+    left_out = f" of {available or 'a longer text'} (see --max-tokens)" if is_cut else ""
     return [
         ("format", result["format"]),
         ("tokens", f"{result['tokens']}{left_out}"),

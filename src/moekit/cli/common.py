@@ -13,12 +13,13 @@ import torch
 import typer
 from rich.console import Console
 
+from moekit.checkpoints.families import text_config
 from moekit.checkpoints.hosts import find_host, import_transformers, one_line
 from moekit.checkpoints.hub import small_files
 from moekit.checkpoints.layers import Model, Request, as_device, weight_format
 from moekit.checkpoints.models import Progress, build_model
 from moekit.errors import MoEError
-from moekit.formats.format import WEIGHT_FORMATS
+from moekit.formats.format import WEIGHT_FORMATS, Format
 from moekit.options import Options
 
 FORMATS = ", ".join(WEIGHT_FORMATS)
@@ -41,8 +42,12 @@ DtypeOption = Annotated[
     typer.Option(help="Of activations and plain weights.", show_default="the checkpoint's"),
 ]
 QuantizeOption = Annotated[
-    str | None, typer.Option(metavar="FORMAT", help=f"Round the routed experts to {FORMATS}.")
+    str | None, typer.Option(metavar="FORMAT", help=f"Quantize the routed experts to {FORMATS}.")
 ]
+GroupOption = Annotated[
+    int | None, typer.Option(help="32, 64 or 128: the group of int4 or int8, or fp8-block's side.")
+]
+ZeroPointsOption = Annotated[bool, typer.Option("--zero-points", help="Asymmetric int4.")]
 BackendOption = Annotated[str, typer.Option(help="auto, triton, cpu or reference.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
 
@@ -110,6 +115,16 @@ def tokenize(tokenizer: Any, text: str, *, as_chat: bool = False) -> torch.Tenso
         ) from error
 
 
+def require_in_vocabulary(model: Model, ids: torch.Tensor) -> None:
+    """A tokenizer may have gained tokens that the model has no embedding for."""
+    size = text_config(model.tensors.config).get("vocab_size")
+    if isinstance(size, int) and ids.numel() and (largest := int(ids.max())) >= size:
+        raise MoEError(
+            f"the tokenizer gave token {largest}, but the model's vocab_size is {size}; "
+            f"check that the tokenizer in {model.tensors.folder} is this model's"
+        )
+
+
 @contextmanager
 def _without_byte_order_marks(folder: Path) -> Iterator[Path]:
     """`folder`, or a clean copy of its small files: transformers rejects the marks."""
@@ -127,7 +142,7 @@ def make_request(
     model: Model,
     device: str | None,
     dtype: Precision | None,
-    quantize: str | None,
+    quantize: Format | str | None,
     options: Options,
 ) -> Request:
     first = model.architecture.moe_layers[0]

@@ -54,6 +54,7 @@ def generate(
             raise MoEError(f"--gpu-experts is {gpu_experts}; expected at most {total}")
         request = dataclasses.replace(request, gpu_experts=gpu_experts)
     ids = common.tokenize(tokenizer, prompt, as_chat=not raw).to(request.device)
+    common.require_in_vocabulary(checkpoint, ids)
     host = common.load_quietly(checkpoint, request)
     running = _describe(host)
     streamer = _TimedStreamer(tokenizer)

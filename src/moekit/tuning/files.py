@@ -29,7 +29,7 @@ UNTUNED = Tuned("the defaults", {})
 
 def user_folder() -> Path | None:
     folder = os.environ.get("MOEKIT_CONFIG_DIR")
-    return Path(folder).expanduser() if folder else None
+    return Path(os.path.expanduser(folder)) if folder else None
 
 
 def triton_version() -> str:

@@ -5,7 +5,13 @@ from dataclasses import dataclass
 import torch
 
 from moekit.checkpoints.config import JsonConfig
-from moekit.checkpoints.dialects.integers import WORDS, group_size, integer_weight, unpack_words
+from moekit.checkpoints.dialects.integers import (
+    WORDS,
+    as_words,
+    group_size,
+    integer_weight,
+    unpack_words,
+)
 from moekit.checkpoints.dialects.names import ModuleList
 from moekit.checkpoints.dialects.scheme import Dialect, Scheme
 from moekit.checkpoints.stored import Stored
@@ -28,7 +34,7 @@ class AwqScheme(Scheme):
             raise MoEError(f"{stored.label(data)} has {columns} rows; expected a multiple of 8")
         scale = stored.take(scales, FLOAT_DTYPES, ("groups", rows)).T
         zero_point = self.outputs_first(stored.take(zeros, WORDS, ("groups", rows // 8)))
-        words = pack_nibbles(codes).contiguous().view(torch.int32)
+        words = as_words(pack_nibbles(codes))
         return integer_weight(stored, 4, self.group, words, scale, zero_point)
 
     def outputs_first(self, words: torch.Tensor) -> torch.Tensor:

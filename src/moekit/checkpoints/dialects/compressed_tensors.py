@@ -10,6 +10,7 @@ from moekit.checkpoints.config import JsonConfig
 from moekit.checkpoints.dialects.integers import (
     WHOLE_ROW,
     WORDS,
+    as_words,
     flip_sign,
     group_size,
     integer_weight,
@@ -75,7 +76,7 @@ class CompressedIntegers(Scheme):
                 f"{stored.label('weight')} has shape {list(data.shape)}; "
                 "expected a multiple of 4 columns"
             )
-        return self._from_words(stored, flip_sign(data).contiguous().view(torch.int32))
+        return self._from_words(stored, as_words(flip_sign(data)))
 
     def _from_words(self, stored: Stored, words: torch.Tensor) -> Weight:
         if words.dim() < 2:
@@ -205,8 +206,10 @@ def _inputs(inputs: JsonConfig) -> str:
     return "fp8-tensor" if is_static and inputs.get("type") == "float" else "dynamic"
 
 
-def write_settings(format: Format, targets: list[str], ignore: list[str]) -> dict[str, Any]:
-    """The `quantization_config` of a weight-only checkpoint."""
+def write_settings(
+    format: Format, targets: list[str], ignore: list[str], *, fp8_activations: bool
+) -> dict[str, Any]:
+    """A `quantization_config`: weight-only, or W8A8 with dynamic scales."""
     rows, columns = format.group
     weights: dict[str, Any] = {"symmetric": not format.zero_points, "dynamic": False}
     if format.name == "fp8-block":
@@ -225,7 +228,12 @@ def write_settings(format: Format, targets: list[str], ignore: list[str]) -> dic
         "mxfp4": "mxfp4-pack-quantized",
         "mxfp8": "mxfp8-quantized",
     }.get(format.name, "pack-quantized" if kind == "int" else "float-quantized")
-    group = {"targets": targets, "weights": weights, "input_activations": None, "format": storage}
+    inputs = None
+    if fp8_activations:
+        spread = {"tensor": "tensor", "channel": "token", "block": "group"}[strategy]
+        inputs = {"type": "float", "num_bits": 8, "strategy": spread, "group_size": columns}
+        inputs |= {"symmetric": True, "dynamic": True}
+    group = {"targets": targets, "weights": weights, "input_activations": inputs, "format": storage}
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
@@ -245,9 +253,8 @@ def write_parts(weight: QuantizedWeight) -> dict[str, torch.Tensor]:
         parts["weight_global_scale"] = weight.global_scale.reciprocal().reshape(1)
     if weight.zero_point is not None:
         zeros = functional.pad(weight.zero_point.T, (0, -len(data) % 8))
-        parts["weight_zero_point"] = pack_nibbles(zeros).contiguous().view(torch.int32).T
+        parts["weight_zero_point"] = as_words(pack_nibbles(zeros)).T
     if format.element in ("int4", "int8"):
-        data = flip_sign(data) if format.element == "int8" else data
-        data = data.contiguous().view(torch.int32)
+        data = as_words(flip_sign(data) if format.element == "int8" else data)
         parts["weight_shape"] = torch.tensor(weight.shape)
     return parts | {"weight" if format.element == "e4m3" else "weight_packed": data}

@@ -34,6 +34,11 @@ def unpack_words(words: torch.Tensor, bits: int) -> torch.Tensor:
     return codes.view(*words.shape[:-1], 32 // bits * words.shape[-1])
 
 
+def as_words(data: torch.Tensor) -> torch.Tensor:
+    """`[..., 4n]` bytes as `[..., n]` int32. Flat, since a dimension of one may have any stride."""
+    return data.flatten().contiguous().view(torch.int32).view(*data.shape[:-1], data.shape[-1] // 4)
+
+
 def is_reordered(stored: Stored, part: str, group: int) -> bool:
     """Whether `part`, each column's group, is out of order, or is not at hand to tell."""
     order = stored.values(part).flatten()
