@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLE = re.compile(
     r"(?P<excuse><!-- not run: [^\n]+ -->\s*)?^ *```(?:python|py)\n(?P<code>.*?)^ *```$",
     re.MULTILINE | re.DOTALL,
