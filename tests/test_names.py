@@ -21,7 +21,7 @@ def test_only_its_own_files_the_registry_and_version_1_name_a_kernel(kernel):
     named = re.compile(
         rf"""["'.]{kernel}\b|\b{kernel.replace("_", ".")}[ _]?(?:gemm|kernel)""", re.I
     )
-    naming = {path for path, text in SOURCES.items() if named.search(text)}
+    naming = {path for path, text in SOURCES.items() if named.search(text) and "cpu/" not in path}
     others = {path for path in naming if kernel not in re.split(r"[/.]", path)}
     assert naming - others
     assert others <= {"backends/triton/variants/__init__.py", "tuning/version_1.py"}

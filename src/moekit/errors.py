@@ -64,8 +64,8 @@ def require_tensor(
 
 def require_shape(name: str, found: tuple[int, ...], shape: tuple[int | str, ...]) -> None:
     fits = len(found) == len(shape)
-    for size, wanted in zip(found, shape, strict=False):
-        fits = fits and (isinstance(wanted, str) or size == wanted)
+    for axis, wanted in enumerate(shape):
+        fits = fits and (type(wanted) is str or found[axis] == wanted)
     if not fits:
         raise MoEError(f"{name} has shape {list(found)}; expected [{', '.join(map(str, shape))}]")
 

@@ -190,13 +190,14 @@ class Experts(InferenceModule):
     def _check_rows(self, x: Rows, per_token: torch.Tensor, name: str, layer: Description) -> None:
         if not isinstance(x, QuantizedRows):
             require_tensor("x", x, FLOAT_DTYPES)
-        require_shape("x", x.shape, ("tokens", self._sizes[1]))
-        if per_token.shape[0] != x.shape[0]:
-            raise MoEError(f"{name} is for {len(per_token)} tokens; x has {x.shape[0]}")
-        device = layer.device
-        for label, found in (("x", x.device), (name, per_token.device)):
-            if found != device:
-                raise MoEError(f"{label} is on {found}; expected the weights' device, {device}")
+        shape, device = x.shape, layer.device
+        if len(shape) != 2 or shape[1] != self._sizes[1]:
+            require_shape("x", shape, ("tokens", self._sizes[1]))
+        if per_token.shape[0] != shape[0]:
+            raise MoEError(f"{name} is for {len(per_token)} tokens; x has {shape[0]}")
+        if x.device != device or per_token.device != device:
+            label, found = ("x", x.device) if x.device != device else (name, per_token.device)
+            raise MoEError(f"{label} is on {found}; expected the weights' device, {device}")
         for weight in (layer.up, layer.down):
             if isinstance(weight, torch.Tensor) and weight.dtype != x.dtype:
                 raise MoEError(

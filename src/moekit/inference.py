@@ -29,6 +29,12 @@ class InferenceModule(torch.nn.Module):
         return self
 
 
+def is_autocast(x: torch.Tensor) -> bool:
+    """Whether autocast is on for the device of `x`. Reading a device's type takes microseconds."""
+    kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type
+    return kind != "meta" and torch.is_autocast_enabled(kind)
+
+
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     """For code that has chosen each product's dtype, which a caller's autocast would narrow."""
     if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):

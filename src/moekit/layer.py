@@ -1,8 +1,9 @@
 """The whole MoE layer: router projection, routing, experts and the shared expert."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -16,6 +17,8 @@ from moekit.experts import (
     route_and_run,
     run_experts,
 )
+from moekit.fusion import fuse_dense
+from moekit.inference import is_autocast
 from moekit.linear import Linear
 from moekit.parallel.offload import offload
 from moekit.parallel.placement import Placement
@@ -37,6 +40,7 @@ class _RoutedBatch(NamedTuple):
     rows: torch.Tensor  # [tokens, hidden]
     inputs: torch.Tensor  # the routed experts', which are the rows unless there is a latent space
     routing: Routing | Scores  # scores, where the experts' kernels are to route
+    add_shared: Callable[[torch.Tensor], None] | None = None  # in place, where it is fused
 
 
 class MoE(torch.nn.Module):
@@ -192,7 +196,9 @@ class MoE(torch.nn.Module):
     ) -> _RoutedBatch:
         """Check a call, and route it or else leave that to the experts' kernels."""
         require_tensor("x", x, FLOAT_DTYPES)
-        router, experts, to_latent = self.router, self.experts, self.to_latent
+        # A child found as an attribute costs a microsecond, which decoding would wait for.
+        children: dict[str, Any] = self._modules
+        router, experts, to_latent = children["router"], children["experts"], self.to_latent
         # A wrapper may not say its size. The experts inside it then check theirs.
         hidden = getattr(experts, "hidden_size", None) if to_latent is None else None
         if x.dim() == 0 or (hidden is not None and x.shape[-1] != hidden):
@@ -201,42 +207,51 @@ class MoE(torch.nn.Module):
             raise MoEError("logits and routing were both given; expected at most one")
         rows = _flatten(x)
         inputs = rows if to_latent is None else to_latent(rows)
-        if not x.is_meta and torch.is_autocast_enabled(x.device.type):
+        if is_autocast(x):
             inputs = inputs.to(plain_dtype(experts) or inputs.dtype)
+        plain = self.spread is None and self.route_transform is None and is_plain(experts, Experts)
+        if logits is not None:
+            logits = _checked_logits(logits, x)
+        project = logits is None and routing is None
+        found = add_shared = None
+        if plain and (project or self.shared is not None):
+            found, add_shared = self._fuse_dense(rows, project=project)
         if routing is not None:
-            return _RoutedBatch(rows, inputs, routing)
-        logits = self._logits(x, rows, logits)
+            return _RoutedBatch(rows, inputs, routing, add_shared)
+        if logits is None:
+            logits = self._logits(rows) if found is None else found
         if isinstance(token_ids, torch.Tensor) and token_ids.dim() > 1:
             _require_same_tokens("token_ids", token_ids.shape, x)
-        if (
-            may_fuse
-            and self.spread is None
-            and self.route_transform is None
-            and is_plain(router, Router)
-            and is_plain(experts, Experts)
-        ):
-            return _RoutedBatch(rows, inputs, scores_of(router, logits, token_ids))
-        return _RoutedBatch(rows, inputs, router(logits, token_ids))
+        if may_fuse and plain and is_plain(router, Router):
+            return _RoutedBatch(rows, inputs, scores_of(router, logits, token_ids), add_shared)
+        return _RoutedBatch(rows, inputs, router(logits, token_ids), add_shared)
 
-    def _logits(
-        self, x: torch.Tensor, rows: torch.Tensor, logits: torch.Tensor | None
-    ) -> torch.Tensor:
-        if logits is None:
-            if (to_logits := self.to_logits) is None:
-                raise MoEError("this layer has no to_logits, so a call needs logits or routing")
-            return to_logits(rows)
-        require_tensor("logits", logits, FLOAT_DTYPES)
-        if logits.dim() > 2:
-            _require_same_tokens("logits", logits.shape[:-1], x)
-        return _flatten(logits)
+    def _fuse_dense(
+        self, rows: torch.Tensor, *, project: bool
+    ) -> tuple[torch.Tensor | None, Callable[[torch.Tensor], None] | None]:
+        """The logits, and what adds the shared expert, as far as the backend fuses them."""
+        to_logits, shared = self.to_logits if project else None, self.shared
+        if shared is not None and (self.from_latent is not None or self.to_latent is not None):
+            shared = None
+        if to_logits is None and shared is None:
+            return None, None
+        fused = fuse_dense(
+            self, backend_of(self.experts), rows, to_logits, shared, self.shared_gate
+        )
+        if fused is None:
+            return None, None
+        logits, started = fused.before(rows)
+        return logits, None if started is None else functools.partial(fused.after, started)
+
+    def _logits(self, rows: torch.Tensor) -> torch.Tensor:
+        if (to_logits := self.to_logits) is None:
+            raise MoEError("this layer has no to_logits, so a call needs logits or routing")
+        return to_logits(rows)
 
     def _run(self, batches: list[_RoutedBatch]) -> list[torch.Tensor]:
         """The `[tokens, hidden]` output of each batch, wherever the experts are."""
         if self.spread is None:
-            return [
-                self._combine(batch, self._run_here(batch), self._shared(batch.rows))
-                for batch in batches
-            ]
+            return [self._combine(batch, *self._run_here(batch)) for batch in batches]
         run = self._run_spread
         if torch.compiler.is_compiling():
             run = torch.compiler.disable(run)
@@ -244,11 +259,18 @@ class MoE(torch.nn.Module):
             self._combine(one, *parts) for one, parts in zip(batches, run(batches), strict=True)
         ]
 
-    def _run_here(self, batch: _RoutedBatch) -> torch.Tensor:
-        if isinstance(batch.routing, Scores):
-            return route_and_run(self.experts, batch.inputs, batch.routing)
-        routes = self.route_transform is not None
-        return run_experts(self.experts, batch.inputs, batch.routing, routes=routes)
+    def _run_here(self, batch: _RoutedBatch) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The routed output and the shared expert's, unless that is already added."""
+        rows, inputs, routing, add_shared = batch
+        experts: Any = self._modules["experts"]
+        if isinstance(routing, Scores):
+            routed = route_and_run(experts, inputs, routing)
+        else:
+            routed = run_experts(experts, inputs, routing, routes=self.route_transform is not None)
+        if add_shared is None:
+            return routed, self._shared(rows)
+        add_shared(routed)
+        return routed, None
 
     def _run_spread(
         self, batches: list[_RoutedBatch]
@@ -258,7 +280,7 @@ class MoE(torch.nn.Module):
         directly = not routes and self.from_latent is None
         shared = SharedExpertCall(self._shared, self.shared_is_sharded, directly)
         micro_batches = [
-            MicroBatch(rows, inputs, cast(Routing, routing)) for rows, inputs, routing in batches
+            MicroBatch(rows, inputs, cast(Routing, routing)) for rows, inputs, routing, _ in batches
         ]
         return self.spread.run(self.experts, micro_batches, routes=routes, shared=shared)
 
@@ -320,6 +342,17 @@ class MoE(torch.nn.Module):
             spread.warm_up_experts(experts, max_tokens, top_k, dtype, routes=routes)
             sizes, device = spread.warmup_sizes(experts, max_tokens, top_k), spread.device(experts)
         warm_up(run, sizes, experts.hidden_size, top_k, dtype, device)
+        if spread is None:
+            self._warm_up_dense(dtype, device)
+
+    def _warm_up_dense(self, dtype: torch.dtype, device: torch.device) -> None:
+        """Each has one kernel for every token count."""
+        weight = getattr(self.to_logits, "weight", None)
+        hidden = weight.shape[-1] if isinstance(weight, torch.Tensor) else self.experts.hidden_size
+        for project in (True, False):
+            rows = torch.zeros(1, hidden, dtype=dtype, device=device)
+            if (add_shared := self._fuse_dense(rows, project=project)[1]) is not None:
+                add_shared(torch.zeros_like(rows))
 
     def workspace_bytes(self, max_tokens: int) -> int:
         """An upper bound on the routed experts' temporaries in a call, whatever the routing.
@@ -395,6 +428,14 @@ def _flatten(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.dim() == 2:
         return tensor
     return tensor.flatten(0, -2) if tensor.dim() > 2 else tensor[None]
+
+
+def _checked_logits(logits: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    require_tensor("logits", logits, FLOAT_DTYPES)
+    if logits.dim() == 2:
+        return logits
+    _require_same_tokens("logits", logits.shape[:-1], x)
+    return _flatten(logits)
 
 
 def _unflatten(output: torch.Tensor, x: torch.Tensor) -> torch.Tensor:

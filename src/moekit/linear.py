@@ -4,6 +4,7 @@ import torch
 from torch.nn import functional
 
 from moekit.errors import FLOAT_DTYPES, require_tensor
+from moekit.inference import InferenceModule, without_autocast
 
 
 class Linear(torch.nn.Module):
@@ -21,3 +22,18 @@ class Linear(torch.nn.Module):
             f"{self.name}'s input", rows, FLOAT_DTYPES, ("tokens", weight.shape[1]), weight.device
         )
         return functional.linear(rows.to(weight.dtype), weight, self.bias)
+
+
+class Fp32Logits(InferenceModule):
+    """A router projection that stays in fp32, through dtype casts and autocast."""
+
+    weight: torch.Tensor
+
+    def __init__(self, weight: torch.Tensor) -> None:
+        super().__init__()
+        self.register_buffer("weight", weight)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        require_tensor("x", x, FLOAT_DTYPES, ("tokens", self.weight.shape[1]), self.weight.device)
+        with without_autocast(x.device):
+            return functional.linear(x.float(), self.weight.float())

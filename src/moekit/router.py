@@ -146,7 +146,7 @@ class Router(InferenceModule):
 
 def scores_of(router: Router, logits: torch.Tensor, token_ids: torch.Tensor | None) -> Scores:
     """The routing of `logits`, checked but not computed, for a backend to fuse."""
-    bias, table = router.selection_bias, router.table
+    bias, table = router._buffers["selection_bias"], router._buffers["table"]
     held = bias if table is None else table
     device = None if held is None else held.device
     require_tensor("logits", logits, FLOAT_DTYPES, ("tokens", router.num_experts), device)

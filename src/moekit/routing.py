@@ -118,7 +118,8 @@ class Scores(NamedTuple):
 
     def kind(self) -> Hashable:
         """All of it that a kernel is compiled for."""
-        return self.rule, *[None if part is None else part.dtype for part in self[1:]]
+        rule, logits, bias, ids = self
+        return rule, logits.dtype, bias is not None and bias.dtype, ids is not None and ids.dtype
 
 
 def route(scores: Scores) -> Routing:

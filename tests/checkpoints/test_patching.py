@@ -14,6 +14,7 @@ from moekit.attachments import has_hooks
 from moekit.backends.reference import ReferenceBackend
 from moekit.backends.selector import BACKENDS
 from moekit.formats.format import WEIGHT_FORMATS
+from moekit.shared import activation_of
 from tests.checkpoints import shrunk, tiny, writers
 from tests.checkpoints.tiny import moekit_layers as layers
 from tests.support import relative_error
@@ -236,3 +237,17 @@ def test_patched_and_loaded_models_run_on_the_gpu(family, tmp_path):
     expected = tiny.logits(model)
     assert relative_error(tiny.logits(loaded), expected) < 1e-4
     assert relative_error(tiny.logits(moekit.patch(model)), expected) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["qwen3-next", "deepseek-v3", "nemotron-3"])
+def test_a_hosts_shared_expert_can_be_fused_unless_it_was_changed(family):
+    def shared_experts(model):
+        layers = [one for one in moekit.patch(model).modules() if isinstance(one, moekit.MoE)]
+        return {activation_of(layer.shared) for layer in layers}
+
+    assert None not in shared_experts(tiny.tiny_model(family))
+    changed = tiny.tiny_model(family)
+    for name, module in changed.named_modules():
+        if name.endswith(("shared_expert", "shared_experts")):
+            module.act_fn = torch.nn.Tanh()
+    assert shared_experts(changed) == {None}

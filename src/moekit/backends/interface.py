@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 import torch
 
 from moekit.activation import Activation
+from moekit.backends.dense import DenseProjection, FusedDense, SharedWeights
 from moekit.backends.repacking import WeightLayout
 from moekit.formats.codec import Parts
 from moekit.formats.format import Format, as_format
@@ -120,6 +121,7 @@ class Backend(abc.ABC):
     """One way to run one layer's experts. Its arguments arrive checked, and never empty."""
 
     name: ClassVar[str]
+    fuses_dense = 0  # `fuse_dense` is asked for calls of up to this many tokens
 
     def __init__(self, description: Description) -> None:
         self.description = description
@@ -152,6 +154,12 @@ class Backend(abc.ABC):
     def route_and_run(self, x: Rows, scores: Scores) -> torch.Tensor:
         """`run` from logits. A backend overrides this to fuse the routing into its kernels."""
         return self.run(x, route(scores))
+
+    def fuse_dense(
+        self, router: DenseProjection | None, shared: SharedWeights | None, dtype: torch.dtype
+    ) -> FusedDense | None:
+        """Its own way to run these around `run`, or None to leave them to PyTorch."""
+        return None
 
     def warmup_sizes(self, max_tokens: int, top_k: int) -> list[int]:
         """Token counts that between them reach every kernel used up to `max_tokens`."""

@@ -32,6 +32,7 @@ from moekit.formats.format import Format
 from moekit.layer import MoE
 from moekit.options import Options
 from moekit.parallel.settings import Parallel
+from moekit.shared import declare_shared_expert
 
 Host = TypeVar("Host", bound=torch.nn.Module)
 
@@ -158,6 +159,12 @@ def _find_fusable(host: Any, config: JsonConfig) -> tuple[list[_Site], dict[str,
                 reason = "its experts have a dtype of their own"
         if reason is None:
             sites.append(_Site(index, path, architecture))
+            name = _kept_modules(block, architecture).get("shared")
+            if name and not find_change(
+                block.get_submodule(name), fresh.get_submodule(f"{path}.{name}"), ()
+            ):
+                activation = architecture.shared_activations.get(index, architecture.activation)
+                declare_shared_expert(block.get_submodule(name), activation)
         else:
             reasons[path] = reason
     return sites, reasons

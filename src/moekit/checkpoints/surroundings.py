@@ -6,33 +6,17 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from moekit.activation import Activation, activate
 from moekit.checkpoints.architecture import USUAL_NAMES, Architecture
 from moekit.checkpoints.dialects.scheme import Dialect
 from moekit.checkpoints.matrices import read_unpacked
 from moekit.checkpoints.stored import Modules, Stored, split_name
-from moekit.errors import FLOAT_DTYPES, ID_DTYPES, MoEError, require_tensor
-from moekit.inference import InferenceModule, without_autocast
-from moekit.linear import Linear
+from moekit.errors import FLOAT_DTYPES, ID_DTYPES, MoEError
+from moekit.linear import Fp32Logits, Linear
 from moekit.router import Router
 from moekit.routing import Routing
+from moekit.shared import SharedExpert
 
 State = dict[str, torch.Tensor]
-
-
-class Fp32Logits(InferenceModule):
-    """A router projection that stays in fp32, through dtype casts and autocast."""
-
-    weight: torch.Tensor
-
-    def __init__(self, weight: torch.Tensor) -> None:
-        super().__init__()
-        self.register_buffer("weight", weight)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        require_tensor("x", x, FLOAT_DTYPES, ("tokens", self.weight.shape[1]), self.weight.device)
-        with without_autocast(x.device):
-            return functional.linear(x.float(), self.weight.float())
 
 
 class NormedLinear(Linear):
@@ -65,16 +49,6 @@ class ScaledRouter(Router):
 
     def _scaled(self, routing: Routing) -> Routing:
         return Routing(routing.ids, routing.weights * self.expert_scale[routing.ids])
-
-
-class SharedExpert(torch.nn.Module):
-    def __init__(self, gate: Linear | None, up: Linear, down: Linear, rule: Activation) -> None:
-        super().__init__()
-        self.gate_proj, self.up_proj, self.down_proj, self.activation = gate, up, down, rule
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        gate = None if self.gate_proj is None else self.gate_proj(x).float()
-        return self.down_proj(activate(self.activation, gate, self.up_proj(x).float()))
 
 
 def read_surroundings(

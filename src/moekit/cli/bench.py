@@ -11,7 +11,7 @@ import typer
 from moekit.backends.triton.availability import on_device
 from moekit.cli import common, targets
 from moekit.errors import MoEError
-from moekit.measuring.figures import measure
+from moekit.measuring.figures import measure, measure_block
 from moekit.measuring.timing import measure_ceilings
 from moekit.measuring.workloads import TOKENS, random_layer
 
@@ -24,6 +24,7 @@ _COLUMNS = {
     "gigabytes_per_second": ("GB/s", ".0f"),
     "over_floor": ("÷ floor", ".2f"),
     "error": ("error", ".1e"),
+    "block_microseconds": ("block µs", ".1f"),
 }
 
 
@@ -45,6 +46,8 @@ def bench(
 ) -> None:
     """Time one layer's routed experts, on random weights, against what this device can do.
 
+    "block" is the whole block: with the router's projection and any shared expert.
+
     Example: moekit bench qwen3-30b --format fp8-block --tokens 1,32,2048
     """
     where = common.choose_device(device)
@@ -57,7 +60,8 @@ def bench(
     with on_device(where), common.progress_bar("Timing") as progress:
         ceilings, layer = measure_ceilings(where, workload.dtype), random_layer(workload, where)
         for count in counts:
-            rows.append(measure(workload, layer, count, ceilings)._asdict())
+            routed = measure(workload, layer, count, ceilings)._asdict()
+            rows.append(routed | {"block_microseconds": measure_block(workload, layer, count)})
             progress(len(rows), len(counts))
     report = {
         "version": VERSION,

@@ -12,6 +12,7 @@ from moekit.cli import common
 from moekit.errors import MoEError
 from moekit.experts import description_of
 from moekit.formats.weights import format_of
+from moekit.linear import Fp32Logits
 from moekit.measuring.workloads import PLAIN, SHAPES, Shape, Workload
 from moekit.options import Options
 
@@ -76,5 +77,8 @@ def _published(source: str) -> Workload:
         gated=experts.gate is not None,
         groups=rule.get("groups"),
         bias=experts.down_bias is not None,
+        shared=model.architecture.shared_size if layer.shared is not None else 0,
+        shared_gate=layer.shared_gate is not None,
+        fp32_router=isinstance(layer.to_logits, Fp32Logits),
     )
     return Workload(shape, format_of(experts.up), request.dtype, str(experts.options.input_format))

@@ -22,7 +22,7 @@ class Parts(NamedTuple):
     global_scale: torch.Tensor | None = None  # fp32 [...], a multiplier
     zero_point: torch.Tensor | None = None  # uint8, shaped like `scale`
 
-    def select(self, index: int | slice | torch.Tensor) -> "Parts":
+    def select(self, index: int | slice | torch.Tensor | None) -> "Parts":
         """The matrices at `index` of the first dimension."""
         others = (self.global_scale, self.zero_point)
         optional = (None if part is None else part[index] for part in others)

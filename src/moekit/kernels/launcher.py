@@ -51,11 +51,12 @@ class Launcher:
         # Compiling apart from launching tells their failures apart, whatever types they have.
         try:
             compiled = kernel.warmup(*arguments, grid=grid, **options)
-            if self._compile_only:
-                compiled[grid]  # builds the host's launcher too
-                return
+            if self._compile_only and compiled is not None:
+                compiled[grid]  # builds the host's launcher, and raises if it does not fit
         except Exception as error:
             raise BuildError.of(error) from error
+        if self._compile_only:
+            return
         try:
             plain(grid, arguments)
         except OutOfResources as error:

@@ -36,6 +36,14 @@ def pdl_launch_dependents() -> None:
     emit_ptx("griddepcontrol.launch_dependents; // $0")
 
 
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """From Hopper on, their lines start to move into L2, for a later kernel."""
+    if cuda_capability_geq(9, 0):
+        instruction: tl.constexpr = "prefetch.global.L2 [$1]; // $0"
+        tl.inline_asm_elementwise(instruction, "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
+
+
 @functools.cache
 def supports_pdl(device: torch.device) -> bool:
     """A launch's `launch_pdl`."""

@@ -1,5 +1,6 @@
 """Whether a timed layer's output is right."""
 
+import copy
 import dataclasses
 
 import torch
@@ -11,7 +12,7 @@ from moekit.layer import MoE
 from moekit.measuring.workloads import Batch
 from moekit.options import Options
 from moekit.router import scores_of
-from moekit.routing import route
+from moekit.routing import Routing, route
 
 # Relative L2 error against fp32 on the same weights, by how activations are quantized.
 _BOUNDS = {None: 1e-2, "e4m3": 6e-2, "int8": 6e-2, "e2m1": 3e-1}
@@ -20,11 +21,23 @@ _BOUNDS = {None: 1e-2, "e4m3": 6e-2, "int8": 6e-2, "e2m1": 3e-1}
 def exact_output(layer: MoE, batch: Batch) -> torch.Tensor:
     """The reference's fp32 output, with no activation quantization."""
     x, logits = batch
-    experts = description_of(layer.experts)
-    unquantized = dataclasses.replace(experts, options=Options())
-    return ReferenceBackend(unquantized).run(
-        x.float(), route(scores_of(layer.router, logits, None))
-    )
+    return _exact_routed(layer, x, route(scores_of(layer.router, logits, None)))
+
+
+def exact_block_output(block: MoE, x: torch.Tensor, routing: Routing) -> torch.Tensor:
+    """Likewise with the shared expert. A logit's last bit can tip the routing, so it is given."""
+    output, x = _exact_routed(block, x, routing), x.float()
+    if block.shared is None:
+        return output
+    shared, gate = (copy.deepcopy(one) for one in (block.shared, block.shared_gate))
+    assert isinstance(shared, torch.nn.Module)
+    factor = gate.float()(x).sigmoid() if isinstance(gate, torch.nn.Module) else 1
+    return output + factor * shared.float()(x)
+
+
+def _exact_routed(layer: MoE, x: torch.Tensor, routing: Routing) -> torch.Tensor:
+    unquantized = dataclasses.replace(description_of(layer.experts), options=Options())
+    return ReferenceBackend(unquantized).run(x.float(), routing)
 
 
 def relative_error(found: torch.Tensor, exact: torch.Tensor) -> float:

@@ -7,20 +7,23 @@ import torch
 
 from moekit.activation import Activation
 from moekit.errors import MoEError, dtype_name
-from moekit.experts import Experts
+from moekit.experts import Experts, held_description
 from moekit.formats.codec import Parts
 from moekit.formats.format import WEIGHT_FORMATS, Format
 from moekit.formats.tensors import codec_of, present, quantize, weight_from_parts
 from moekit.formats.weights import Weight
 from moekit.layer import MoE
+from moekit.linear import Linear
 from moekit.options import Options
 from moekit.router import Router
+from moekit.shared import SharedExpert
 
 TOKENS = (1, 8, 32, 128, 512, 2048, 8192)
 PLAIN = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # The spread of per-expert logit offsets that gives the busiest of 32 experts twice the mean load.
 REAL_SKEW = 0.3
 _PIECE = 1 << 26  # weights made at a time
+_PAST_THE_CACHE = 1 << 27  # bytes
 
 Batch = tuple[torch.Tensor, torch.Tensor]  # hidden states and fp32 logits
 
@@ -37,17 +40,22 @@ class Shape:
     gated: bool = True
     groups: tuple[int, int] | None = None  # with these, scores are biased sigmoids; else softmax
     bias: bool = False
+    # The rest of the block, which only `random_blocks` builds.
+    shared: int = 0  # the shared expert's intermediate size
+    shared_gate: bool = False
+    fp32_router: bool = False
 
 
 SHAPES = {
     "qwen3-30b": Shape(128, 8, 2048, 768),
-    "qwen3-next-tp2": Shape(512, 10, 2048, 256),
-    "qwen3-next-tp4": Shape(512, 10, 2048, 128),
-    "deepseek-v3-tp8": Shape(256, 8, 7168, 256, groups=(8, 4)),
+    "qwen3-next-tp2": Shape(512, 10, 2048, 256, shared=256, shared_gate=True),
+    "qwen3-next-tp4": Shape(512, 10, 2048, 128, shared=128, shared_gate=True),
+    "deepseek-v3-tp8": Shape(256, 8, 7168, 256, groups=(8, 4), shared=256, fp32_router=True),
     "deepseek-v3-ep8": Shape(32, 8, 7168, 2048),  # as many routes as one of 8 ranks gets
     "mixtral-8x7b": Shape(8, 2, 4096, 14336),
     "nemotron-3-nano": Shape(128, 6, 2688, 1856, "relu2", gated=False, groups=(1, 1)),
     "gpt-oss-120b": Shape(128, 4, 2880, 2880, "swiglu-oai", bias=True),
+    "qwen3.5-35b": Shape(256, 8, 2048, 512, shared=512, shared_gate=True),
     "olmoe": Shape(64, 8, 2048, 1024),
     "glm-4.5-air": Shape(128, 8, 4096, 1408, groups=(1, 1)),
     "llama-4-scout": Shape(16, 1, 5120, 8192),
@@ -119,6 +127,38 @@ def random_layer(workload: Workload, device: torch.device) -> MoE:
         shape.experts, shape.top_k, scoring="sigmoid", groups=shape.groups, selection_bias=bias
     )
     return MoE(router, experts)
+
+
+def random_blocks(workload: Workload, layer: MoE, most: int) -> list[MoE]:
+    """`layer` with a router projection and a plain shared expert: up to `most` different ones.
+
+    In a model, other layers' weights pass through the cache between two calls of a block. Here
+    other blocks' do.
+    """
+    shape, device = workload.shape, held_description(layer.experts).device
+    generator = torch.Generator(device).manual_seed(1)
+
+    def linear(rows: int, columns: int, dtype: torch.dtype = workload.dtype) -> Linear:
+        weight = torch.randn(rows, columns, device=device, generator=generator) * columns**-0.5
+        return Linear("a projection", weight.to(dtype))
+
+    def block() -> MoE:
+        shared = None
+        if shape.shared:
+            gate, up = (linear(shape.shared, shape.hidden) for _ in range(2))
+            down = linear(shape.hidden, shape.shared)
+            shared = SharedExpert(gate if shape.gated else None, up, down, layer.experts.activation)
+        router_dtype = torch.float32 if shape.fp32_router else workload.dtype
+        return MoE(
+            *(layer.router, layer.experts),
+            to_logits=linear(shape.experts, shape.hidden, router_dtype),
+            shared=shared,
+            shared_gate=linear(1, shape.hidden) if shape.shared_gate else None,
+        )
+
+    first = block()
+    wanted = -(-_PAST_THE_CACHE // sum(weight.nbytes for weight in first.parameters()))
+    return [first, *(block() for _ in range(1, min(most, wanted)))]
 
 
 def _random_weight(

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from moekit.backends.chunks import in_chunks, tokens_per_chunk
+from moekit.backends.dense import DenseProjection, FusedDense, SharedWeights
 from moekit.backends.interface import Backend, Description, Rows
 from moekit.backends.routing import route_on_device
 from moekit.backends.triton.availability import interpreted, on_device, why_unavailable
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from moekit.backends.triton.pipeline import Pipeline
 
 _MOST_UNPERMUTED_ROUTES = 512
+# Each token reads the dense weights again, so for more, cuBLAS is faster.
+_MOST_DENSE_TOKENS = 8
 _DESCRIBED_TOKENS = 1 << 14
 
 
@@ -35,6 +38,7 @@ class TritonBackend(Backend):
         self._schedules: dict[tuple[int, torch.dtype, Format | None], Schedule] = {}
         self._chunks: dict[tuple[int, torch.dtype], int] = {}
         self._pipelines: dict[int, Pipeline] = {}
+        self.fuses_dense = 0 if description.options.batch_invariant else _MOST_DENSE_TOKENS
 
     @classmethod
     def declines(cls, description: Description, device: torch.device) -> str | None:
@@ -56,6 +60,13 @@ class TritonBackend(Backend):
         if x.shape[0] > self._chunk(scores.rule.top_k, x.dtype):
             return self.run(x, route_on_device(scores))
         return self._run(x, scores, summed=True)
+
+    def fuse_dense(
+        self, router: DenseProjection | None, shared: SharedWeights | None, dtype: torch.dtype
+    ) -> FusedDense | None:
+        from moekit.backends.triton.dense import fused_dense  # which needs Triton
+
+        return fused_dense(router, shared, dtype, self.gpu)
 
     def schedule(self, top_k: int, dtype: torch.dtype, rows: Format | None = None) -> Schedule:
         if (top_k, dtype, rows) not in self._schedules:

@@ -36,7 +36,7 @@ class CallKind(NamedTuple):
     rows: Format | None  # of input that arrives quantized
 
 
-class Gemm(NamedTuple):
+class GemmCall(NamedTuple):
     """One grouped GEMM of a call: `out = projection(source)`."""
 
     source: Rows
@@ -121,7 +121,7 @@ class GroupedKernel(GemmKernel):
     quantizes_in_epilogue: ClassVar[bool] = False  # it writes FP8 rows for the down GEMM itself
 
     @abc.abstractmethod
-    def launch(self, launcher: "Launcher", pipeline: "Pipeline", gemm: Gemm) -> None:
+    def launch(self, launcher: "Launcher", pipeline: "Pipeline", gemm: GemmCall) -> None:
         """Start one GEMM."""
 
     def prologue(

@@ -2,13 +2,19 @@
 
 import functools
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import triton.language as tl
 
 from moekit.backends.interface import Description, Rows
-from moekit.backends.triton.kernel import CallKind, Gemm, GroupedKernel, UnpermutedKernel
+from moekit.backends.triton.kernel import (
+    CallKind,
+    GemmCall,
+    GemmKernel,
+    GroupedKernel,
+    UnpermutedKernel,
+)
 from moekit.backends.triton.precision import ActivationFormats
 from moekit.backends.triton.schedule import activation_formats
 from moekit.backends.triton.variants import KERNELS
@@ -46,6 +52,9 @@ def permute_strategy(tokens: int, top_k: int, experts: int) -> PermuteStrategy:
 class _Variant(NamedTuple):
     """What calls of one kind and config share."""
 
+    config: KernelConfig  # held, so that no other is given its id
+    kernel: GemmKernel
+    is_grouped: bool
     launcher: Launcher
     formats: ActivationFormats
 
@@ -69,22 +78,21 @@ class Pipeline:
         self, x: Rows, choice: Routing | Scores, config: KernelConfig, *, summed: bool
     ) -> torch.Tensor:
         """`[tokens, hidden]`, or if not `summed`, `[routes, hidden]`."""
-        x, sizes, kernel = _dense(x), self.sizes.value, KERNELS[config.kernel]
+        x, sizes = _dense(x), self.sizes.value
         tokens = x.shape[0]
         strategy = permute_strategy(tokens, sizes.top_k, sizes.experts)
-        key = (config, summed, tokens == 1, strategy, _kind_of(x, choice))
+        # Hashing a config's fields would take microseconds of every call.
+        key = (id(config), summed, tokens == 1, strategy, _kind_of(x, choice))
         if (variant := self._variants.get(key)) is None:
-            call = CallKind(self.layer, self.gpu, sizes.top_k, x.dtype, None)
-            launcher = Launcher(compile_only=self._compile_only)
-            variant = self._variants[key] = _Variant(launcher, activation_formats(call, config))
-        if isinstance(kernel, GroupedKernel):
-            return self._run_grouped(kernel, variant, x, choice, config, strategy, summed)
-        assert isinstance(kernel, UnpermutedKernel) and isinstance(x, torch.Tensor)
+            variant = self._variants[key] = self._variant(config, x.dtype)
+        if variant.is_grouped:
+            return self._run_grouped(variant, x, choice, strategy, summed)
+        kernel = cast(UnpermutedKernel, variant.kernel)
         if isinstance(choice, Scores) and kernel.routes_itself(tokens):
             routing = topk.as_logits(choice), Routes(None, None, self._expert_map(), self.sizes)
         else:
             routing = self._routes(variant.launcher, choice, fused=False)
-        return kernel.launch(variant.launcher, self, x, routing, config)
+        return kernel.launch(variant.launcher, self, cast(torch.Tensor, x), routing, config)
 
     def matrix(self, values: Weight | Rows, bias: torch.Tensor | None = None) -> Matrix:
         return as_matrix(values, bias, fp8_type=self.gpu.architecture >= 89)
@@ -99,17 +107,22 @@ class Pipeline:
         job = quantize_job(x, format, self._input_scale(format))
         return Prologue(quantize=job) if fits(job) else None
 
+    def _variant(self, config: KernelConfig, dtype: torch.dtype) -> _Variant:
+        kernel, launcher = KERNELS[config.kernel], Launcher(compile_only=self._compile_only)
+        call = CallKind(self.layer, self.gpu, self.sizes.value.top_k, dtype, None)
+        formats = activation_formats(call, config)
+        return _Variant(config, kernel, isinstance(kernel, GroupedKernel), launcher, formats)
+
     def _run_grouped(
         self,
-        kernel: GroupedKernel,
         variant: _Variant,
         x: Rows,
         choice: Routing | Scores,
-        config: KernelConfig,
         strategy: PermuteStrategy,
         summed: bool,
     ) -> torch.Tensor:
-        layer, (launcher, (token_format, hidden_format)) = self.layer, variant
+        layer, kernel = self.layer, cast(GroupedKernel, variant.kernel)
+        config, _, _, launcher, (token_format, hidden_format) = variant
         # First, as the prologue runs beside the router, and must not be given its memory.
         prologue = kernel.prologue(self, x, token_format) if isinstance(x, torch.Tensor) else None
         prologue = NO_PROLOGUE if prologue is None else prologue
@@ -141,7 +154,7 @@ class Pipeline:
         )
         del x, prologue
         outputs = allocate() if outputs is None else outputs
-        down = Gemm(hidden, self.down, permutation, outputs, config.block_m, config.down)
+        down = GemmCall(hidden, self.down, permutation, outputs, config.block_m, config.down)
         kernel.launch(launcher, self, down)
         del hidden, down
         if not summed:
@@ -193,7 +206,9 @@ class Pipeline:
         """The activations between the GEMMs, in `format`."""
 
         def launch(out: Rows) -> None:
-            kernel.launch(launcher, self, Gemm(x, up, permutation, out, config.block_m, config.up))
+            kernel.launch(
+                launcher, self, GemmCall(x, up, permutation, out, config.block_m, config.up)
+            )
 
         shape, device = (rows, self.layer.intermediate_size), x.device
         static = self.layer.down_input_scale if format and has_tensor_scale(format) else None

@@ -1,18 +1,18 @@
 """The registry of GEMM kernels. A new one is its device code, a file here and a line below."""
 
 from moekit.backends.triton.kernel import GemmKernel
-from moekit.backends.triton.variants.gemv import Gemv
-from moekit.backends.triton.variants.persistent import PersistentGemm
-from moekit.backends.triton.variants.portable import PortableGemm
-from moekit.backends.triton.variants.weight_only import WeightOnlyGemm
+from moekit.backends.triton.variants.gemv import GemvKernel
+from moekit.backends.triton.variants.persistent import PersistentKernel
+from moekit.backends.triton.variants.portable import PortableKernel
+from moekit.backends.triton.variants.weight_only import WeightOnlyKernel
 
 # In the order of preference: a batch gets the first that has a default for it.
 KERNELS: dict[str, GemmKernel] = {
     kernel.name: kernel
     for kernel in (
-        Gemv(),
-        PersistentGemm(),
-        WeightOnlyGemm(),
-        PortableGemm(),
+        GemvKernel(),
+        PersistentKernel(),
+        WeightOnlyKernel(),
+        PortableKernel(),
     )
 }

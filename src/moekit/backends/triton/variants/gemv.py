@@ -27,7 +27,7 @@ _TRIED_BOTH_WAYS = 6  # tiles, with one stage and with two
 _LONG_K = 32
 
 
-class Gemv(UnpermutedKernel):
+class GemvKernel(UnpermutedKernel):
     name = "gemv"
     tile_type = GemvTile
     choices: ClassVar = {

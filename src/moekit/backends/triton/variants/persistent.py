@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
-from moekit.backends.triton.kernel import CallKind, Gemm, GroupedKernel, shared_memory_fault
+from moekit.backends.triton.kernel import CallKind, GemmCall, GroupedKernel, shared_memory_fault
 from moekit.backends.triton.precision import (
     GROUP128,
     TENSOR,
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from moekit.kernels.prologue import Prologue
 
 
-class PersistentGemm(GroupedKernel):
+class PersistentKernel(GroupedKernel):
     name = "persistent"
     first_row = 64  # which keeps the coordinates of its ragged TMA maps from going negative
     quantizes_in_epilogue = True
@@ -107,7 +107,7 @@ class PersistentGemm(GroupedKernel):
     def overlaps_gemms(self, config: KernelConfig) -> bool:
         return True
 
-    def launch(self, launcher: "Launcher", pipeline: "Pipeline", gemm: Gemm) -> None:
+    def launch(self, launcher: "Launcher", pipeline: "Pipeline", gemm: GemmCall) -> None:
         source, projection, permutation, out, block_m, tile = gemm
         sm90.device_code(self.name).persistent_gemm(
             *(launcher, pipeline.matrix(source), projection, permutation, pipeline.matrix(out)),

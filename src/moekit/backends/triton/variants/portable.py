@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from moekit.backends.triton.kernel import (
     CallKind,
-    Gemm,
+    GemmCall,
     GroupedKernel,
     is_read_once,
     power_above,
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from moekit.kernels.launcher import Launcher
 
 
-class PortableGemm(GroupedKernel):
+class PortableKernel(GroupedKernel):
     name = "portable"
     runs_everything = True
     choices: ClassVar = {
@@ -77,7 +77,7 @@ class PortableGemm(GroupedKernel):
     def is_compute_bound(self, config: KernelConfig) -> bool:
         return config.block_m >= 64
 
-    def launch(self, launcher: "Launcher", pipeline: "Pipeline", gemm: Gemm) -> None:
+    def launch(self, launcher: "Launcher", pipeline: "Pipeline", gemm: GemmCall) -> None:
         source, projection, permutation, out, block_m, tile = gemm
         _device_code().portable_gemm(
             *(launcher, pipeline.matrix(source), projection, permutation, out),

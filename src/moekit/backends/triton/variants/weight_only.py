@@ -8,7 +8,7 @@ import torch
 
 from moekit.backends.triton.kernel import (
     CallKind,
-    Gemm,
+    GemmCall,
     GroupedKernel,
     busy_load,
     is_read_once,
@@ -50,7 +50,7 @@ _WIDTHS = {
 _MOST_OVERLAPPED = 64
 
 
-class WeightOnlyGemm(GroupedKernel):
+class WeightOnlyKernel(GroupedKernel):
     name = "weight_only"
     choices: ClassVar = {
         "block_m": tuple(_WIDTHS),
@@ -117,7 +117,7 @@ class WeightOnlyGemm(GroupedKernel):
     def overlaps_gemms(self, config: KernelConfig) -> bool:
         return config.block_m <= _MOST_OVERLAPPED
 
-    def launch(self, launcher: "Launcher", pipeline: "Pipeline", gemm: Gemm) -> None:
+    def launch(self, launcher: "Launcher", pipeline: "Pipeline", gemm: GemmCall) -> None:
         source, projection, permutation, out, block_m, tile = gemm
         loop = launcher.step("policy").keep(lambda: _mainloop_of(projection, block_m, tile))
         early = permutation.row_of_route.numel() // 3 if block_m <= _MOST_OVERLAPPED else None
