@@ -25,6 +25,7 @@ _MODULES = {
     "Router": "router",
     "Routing": "routing",
     "explain": "explanation",
+    "generate": "generation",
     "load_layer": "checkpoints.layers",
     "load_model": "checkpoints.models",
     "patch": "checkpoints.patching",
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
     from moekit.formats.tensors import QuantizedWeight as QuantizedWeight
     from moekit.formats.tensors import quantize as quantize
     from moekit.formats.tensors import quantize_rows as quantize_rows
+    from moekit.generation import generate as generate
     from moekit.integrations.transformers import (
         register_with_transformers as register_with_transformers,
     )

@@ -1,4 +1,6 @@
+import io
 import re
+import sys
 
 import pytest
 import transformers
@@ -47,3 +49,36 @@ def test_files_saved_with_a_byte_order_mark_give_the_same_answer(folder, moekit_
         path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
     out = moekit_command("generate", folder, "Hello", "--max-new-tokens", 8, "--device", "cpu")[1]
     assert out.rpartition("\n\n")[0] == expected
+
+
+def answer_of(moekit_command, folder, *arguments):
+    status, out, _ = moekit_command("generate", folder, *arguments, "--max-new-tokens", 8)
+    assert status == 0
+    return out.rpartition("\n\n")[0]
+
+
+def test_sampling_follows_the_seed_and_its_limits(folder, moekit_command):
+    def sampled(*flags):
+        return answer_of(moekit_command, folder, "Hello", "--temperature", 50, *flags)
+
+    assert sampled("--seed", 1) == sampled("--seed", 1) != sampled("--seed", 2)
+    assert sampled("--top-k", 1) == sampled("--top-p", 0) == transformers_answer(folder, "Hello")
+
+
+def test_without_a_prompt_it_reads_stdin(folder, moekit_command, refused, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"\xef\xbb\xbfHello\r\n")))
+    assert answer_of(moekit_command, folder) == transformers_answer(folder, "Hello")
+    assert "stdin is empty" in refused("generate", folder)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"caf\xe9")))
+    assert "stdin holds bytes that are not text" in refused("generate", folder)
+
+
+def test_on_a_terminal_it_holds_a_conversation(folder, moekit_command, monkeypatch):
+    template = "{% for one in messages %}{{ one.role }}:{{ one.content }};{% endfor %}"
+    (folder / "chat_template.jinja").write_text(template)
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\n\nMore\n"))
+    monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
+    first = transformers_answer(folder, "user:Hi;")
+    second = transformers_answer(folder, f"user:Hi;assistant:{first};user:More;")
+    out = answer_of(moekit_command, folder)
+    assert out.startswith(f"\n> {first}\n") and f"> {second}\n" in out

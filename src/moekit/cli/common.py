@@ -2,8 +2,9 @@
 
 import codecs
 import enum
+import itertools
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
@@ -99,15 +100,22 @@ def load_tokenizer(model: Model) -> Any:
         raise MoEError(f"cannot load the tokenizer in {folder}: {one_line(error)}") from error
 
 
-def tokenize(tokenizer: Any, text: str, *, as_chat: bool = False) -> torch.Tensor:
-    """`[1, tokens]` ids. With `as_chat`, of a user's turn, if the tokenizer has a template."""
+def tokenize(
+    tokenizer: Any, text: str, *, as_chat: bool = False, earlier: Sequence[str] = ()
+) -> torch.Tensor:
+    """`[1, tokens]` ids. With `as_chat`, of a user's turn, if the tokenizer has a template.
+
+    `earlier` holds the turns before it: the user's and the model's, in turn.
+    """
+    texts = [*earlier, text]
     try:
         if as_chat and tokenizer.chat_template:
-            turn = [{"role": "user", "content": text}]
+            roles = itertools.cycle(("user", "assistant"))
+            turns = [{"role": next(roles), "content": one} for one in texts]
             return tokenizer.apply_chat_template(
-                turn, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+                turns, add_generation_prompt=True, return_dict=True, return_tensors="pt"
             )["input_ids"]
-        return tokenizer(text, return_tensors="pt")["input_ids"]
+        return tokenizer("\n".join(texts), return_tensors="pt")["input_ids"]
     except Exception as error:  # a template can raise anything
         raise MoEError(
             "the tokenizer failed; check tokenizer_config.json and the chat template: "

@@ -1,15 +1,19 @@
 """`moekit generate`."""
 
 import dataclasses
+import sys
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Annotated, Any
 
 import torch
 import typer
 
+from moekit import generation
 from moekit.checkpoints.hosts import import_transformers
 from moekit.cli import common
-from moekit.errors import MoEError
+from moekit.errors import MoEError, require_number
 from moekit.experts import Experts, backend_of
 from moekit.formats.weights import format_name
 from moekit.options import Options
@@ -17,12 +21,32 @@ from moekit.options import Options
 
 def generate(
     model: common.ModelArgument,
-    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What to ask the model.")],
+    prompt: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[PROMPT]",
+            help="What to ask the model. Without it: stdin, or on a terminal a conversation.",
+        ),
+    ] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Stop after this many.")] = 256,
     quantize: common.QuantizeOption = None,
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the prompt, without the chat template.")
     ] = False,
+    temperature: Annotated[
+        float | None,
+        typer.Option(min=0, help="Sample at this temperature.", show_default="greedy"),
+    ] = None,
+    top_k: Annotated[
+        int | None, typer.Option(min=1, help="Sample among this many likeliest tokens.")
+    ] = None,
+    top_p: Annotated[
+        float | None,
+        typer.Option(min=0, max=1, help="Sample among the likeliest tokens that add up to this."),
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")
+    ] = None,
     gpu_experts: Annotated[
         int | None,
         typer.Option(
@@ -39,11 +63,13 @@ def generate(
 
     Example: moekit generate ibm-granite/granite-3.1-1b-a400m-instruct "Why is the sky blue?"
     """
-    if not prompt.strip():
-        raise MoEError("PROMPT is empty; expected some text")
-    # Python gives the bytes of an argument that it cannot decode as lone surrogates.
-    if any("\ud800" <= character <= "\udfff" for character in prompt):
-        raise MoEError("PROMPT holds bytes that are not text; expected UTF-8")
+    sampling = _sampling(temperature, top_k, top_p)
+    is_conversation = prompt is None and sys.stdin.isatty()
+    if prompt is not None:
+        _require_text("PROMPT", prompt)
+    elif not is_conversation:
+        prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape").rstrip("\r\n")
+        _require_text("stdin", prompt)
     checkpoint = common.open_model(model)
     tokenizer = common.load_tokenizer(checkpoint)
     request = common.make_request(checkpoint, device, dtype, quantize, Options(backend=backend))
@@ -53,47 +79,97 @@ def generate(
         if gpu_experts > (total := checkpoint.architecture.num_experts):
             raise MoEError(f"--gpu-experts is {gpu_experts}; expected at most {total}")
         request = dataclasses.replace(request, gpu_experts=gpu_experts)
-    ids = common.tokenize(tokenizer, prompt, as_chat=not raw).to(request.device)
-    common.require_in_vocabulary(checkpoint, ids)
+    turns: list[str] = []
+
+    def tokenize(text: str) -> torch.Tensor:
+        ids = common.tokenize(tokenizer, text, as_chat=not raw, earlier=turns)
+        common.require_in_vocabulary(checkpoint, ids)
+        return ids.to(request.device)
+
+    if prompt is not None:
+        tokenize(prompt)  # a tokenizer that fails does so before the model is loaded
     host = common.load_quietly(checkpoint, request)
     running = _describe(host)
-    streamer = _TimedStreamer(tokenizer)
-    with torch.inference_mode():
-        host.generate(
-            input_ids=ids,
-            attention_mask=torch.ones_like(ids),
-            max_new_tokens=max_new_tokens,
-            do_sample=False,
-            num_beams=1,
-            streamer=streamer,
-        )
-    print(f"\n{streamer.speed()}; {running}")
+    torch.seed() if seed is None else torch.manual_seed(seed)
+    for text in _typed_turns() if prompt is None else [prompt]:
+        ids = tokenize(text)
+        with torch.inference_mode(), _TimedStreamer(tokenizer) as streamer:
+            output = generation.generate(
+                *(host, ids),
+                attention_mask=torch.ones_like(ids),
+                max_new_tokens=max_new_tokens,
+                num_beams=1,
+                streamer=streamer,
+                **sampling,
+            )
+        print(f"\n{streamer.speed()}; {running}")
+        turns += [text, tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)]
 
 
-class _TimedStreamer:
-    """Prints text as it comes. `generate` hands over the prompt first, then each new token."""
+def _sampling(temperature: float | None, top_k: int | None, top_p: float | None) -> dict[str, Any]:
+    """A setting that is not given is off, whatever the checkpoint suggests."""
+    for name, value in (("--temperature", temperature), ("--top-p", top_p)):
+        if value is not None:
+            require_number(name, value)
+    if temperature == 0 or (temperature, top_k, top_p) == (None, None, None):
+        return {"do_sample": False}
+    top_p = 1.0 if top_p is None else top_p
+    return {
+        "do_sample": True,
+        "temperature": temperature or 1.0,
+        "top_k": top_k or 0,
+        "top_p": top_p,
+    }
+
+
+def _require_text(name: str, text: str) -> None:
+    if not text.strip():
+        raise MoEError(f"{name} is empty; expected some text")
+    # Python gives the bytes that it cannot decode as lone surrogates.
+    if any("\ud800" <= character <= "\udfff" for character in text):
+        raise MoEError(f"{name} holds bytes that are not text; expected UTF-8")
+
+
+def _typed_turns() -> Iterator[str]:
+    print("Type a message, or Ctrl-D to end.", file=sys.stderr)
+    while True:
+        try:
+            line = input("\n> ")
+        except EOFError:
+            print()
+            return
+        if line.strip():
+            _require_text("the message", line)
+            yield line
+
+
+class _TimedStreamer(ExitStack):
+    """Prints text as it comes, and until then shows progress. It gets the prompt first."""
 
     def __init__(self, tokenizer: Any) -> None:
+        super().__init__()
         self.printer = import_transformers().TextStreamer(
             tokenizer, skip_prompt=True, skip_special_tokens=True
         )
+        self.start = time.perf_counter()
         self.times: list[float] = []
+        self.enter_context(common.progress_bar("Reading the prompt and compiling kernels"))
 
     def put(self, ids: torch.Tensor) -> None:
         self.times.append(time.perf_counter())
+        if len(self.times) == 2:
+            self.close()
         self.printer.put(ids)
 
     def end(self) -> None:
         self.printer.end()
 
     def speed(self) -> str:
-        start, first, *later = self.times
+        _, first, *later = self.times
         if not later:
-            return f"1 token, {1 / (first - start):.1f} tokens/s"
-        rate = len(later) / (later[-1] - first)
-        return (
-            f"{len(later) + 1} tokens, {rate:.1f} tokens/s after {first - start:.1f} s to the first"
-        )
+            return f"1 token, {1 / (first - self.start):.1f} tokens/s"
+        rate, wait = len(later) / (later[-1] - first), first - self.start
+        return f"{len(later) + 1} tokens, {rate:.1f} tokens/s after {wait:.1f} s to the first"
 
 
 def _describe(host: torch.nn.Module) -> str:
