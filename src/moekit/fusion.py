@@ -11,6 +11,7 @@ from moekit.backends.interface import Backend
 from moekit.errors import FLOAT_DTYPES
 from moekit.inference import is_autocast
 from moekit.linear import Fp32Logits, Linear
+from moekit.quantized_linear import QuantizedLinear
 from moekit.shared import activation_of
 
 _LINEAR = (Linear, torch.nn.Linear, Fp32Logits)
@@ -79,8 +80,12 @@ def _shared_weights(shared: object, shared_gate: object, x: torch.Tensor) -> Sha
 def _projection(
     module: object, x: torch.Tensor, columns: int, rows: int | None = None, *, exact: bool = False
 ) -> DenseProjection | None:
-    """With `exact`, the weight must have the dtype of `x`."""
+    """With `exact`, the weight is applied in the dtype of `x`, and may be quantized."""
     kind = type(module)
+    if isinstance(module, QuantizedLinear) and is_plain(module, QuantizedLinear) and exact:
+        matrix = module.matrix()
+        fits = matrix.shape[1] == columns and rows in (None, matrix.shape[0])
+        return DenseProjection(matrix, module.bias) if fits and matrix.device == x.device else None
     if kind not in _LINEAR or not is_plain(module, kind):
         return None
     tensors = vars(module)["_buffers" if kind is Fp32Logits else "_parameters"]

@@ -29,6 +29,7 @@ from moekit.parallel.spread import MicroBatch, SharedExpertCall, Spread
 from moekit.route_outputs import RouteTransform, transform_and_sum
 from moekit.router import Router, scores_of
 from moekit.routing import Routing, Scores, find_holes
+from moekit.shared import SharedExpert
 from moekit.updates import copy_state
 from moekit.warmup import usual_dtype, usual_routings, warm_up
 
@@ -342,17 +343,18 @@ class MoE(torch.nn.Module):
             spread.warm_up_experts(experts, max_tokens, top_k, dtype, routes=routes)
             sizes, device = spread.warmup_sizes(experts, max_tokens, top_k), spread.device(experts)
         warm_up(run, sizes, experts.hidden_size, top_k, dtype, device)
-        if spread is None:
-            self._warm_up_dense(dtype, device)
+        self._warm_up_dense(dtype, device)
 
     def _warm_up_dense(self, dtype: torch.dtype, device: torch.device) -> None:
         """Each has one kernel for every token count."""
         weight = getattr(self.to_logits, "weight", None)
         hidden = weight.shape[-1] if isinstance(weight, torch.Tensor) else self.experts.hidden_size
-        for project in (True, False):
-            rows = torch.zeros(1, hidden, dtype=dtype, device=device)
+        rows = torch.zeros(1, hidden, dtype=dtype, device=device)
+        for project in (True, False) if self.spread is None else ():
             if (add_shared := self._fuse_dense(rows, project=project)[1]) is not None:
                 add_shared(torch.zeros_like(rows))
+        if is_plain(self.shared, SharedExpert):
+            self._shared(rows)
 
     def workspace_bytes(self, max_tokens: int) -> int:
         """An upper bound on the routed experts' temporaries in a call, whatever the routing.

@@ -1,11 +1,17 @@
 """The shared expert that loaders build, and the mark of a host's that computes the same."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from moekit.activation import Activation, activate
+from moekit.activation import Activation
 from moekit.attachments import is_plain
+from moekit.backends.elementwise import activate_on_device
+from moekit.experts import Experts
+from moekit.formats.weights import select_experts
+from moekit.options import Options
+from moekit.quantized_linear import QuantizedLinear
+from moekit.routing import Routing
 
 
 class SharedExpert(torch.nn.Module):
@@ -20,8 +26,33 @@ class SharedExpert(torch.nn.Module):
         self.gate_proj, self.up_proj, self.down_proj, self.activation = gate, up, down, rule
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        gate = None if self.gate_proj is None else self.gate_proj(x).float()
-        return self.down_proj(activate(self.activation, gate, self.up_proj(x).float()).to(x.dtype))
+        if x.is_cpu and (expert := self._as_one_expert(x)) is not None:
+            ids = x.new_zeros(len(x), 1, dtype=torch.int32)
+            return expert(x, Routing(ids, torch.ones_like(ids, dtype=torch.float32)))
+        gate = None if self.gate_proj is None else self.gate_proj(x)
+        return self.down_proj(activate_on_device(self.activation, gate, self.up_proj(x)))
+
+    def _as_one_expert(self, x: torch.Tensor) -> Experts | None:
+        """On a CPU, dequantizing a whole weight takes far longer than the experts' kernels do."""
+        if torch.compiler.is_compiling():
+            return None
+        modules = {"gate": self.gate_proj, "up": self.up_proj, "down": self.down_proj}
+        linears: dict[str, Any] = {name: one for name, one in modules.items() if one is not None}
+        if not all(is_plain(one, QuantizedLinear) and one.format for one in linears.values()):
+            return None
+        up = linears["up"]
+        if linears.get("gate", up).format != up.format:
+            return None
+
+        def build() -> Experts:
+            tensors: dict[str, Any] = {}
+            for name, one in linears.items():
+                tensors[name] = select_experts(one.matrix(), None)
+                tensors[f"{name}_bias"] = None if one.bias is None else one.bias[None]
+            options = Options(input_format="none")
+            return Experts(**tensors, activation=self.activation, options=options)
+
+        return up.keep((self.activation, *(one.matrix() for one in linears.values())), build)
 
 
 class _Declaration(NamedTuple):

@@ -1,16 +1,39 @@
 """Overwriting a live module's tensors in place, all of them or none."""
 
+from collections.abc import Mapping
+
 import torch
 
 from moekit.errors import FLOAT_DTYPES, ID_DTYPES, MoEError, require_tensor
 from moekit.experts import Experts, standard_layout
+from moekit.formats.tensors import QuantizedWeight
+from moekit.formats.weights import Weight
+from moekit.quantized_linear import QuantizedLinear
 from moekit.router import Router
 
 
-def copy_state(module: torch.nn.Module, state: dict[str, torch.Tensor]) -> None:
+def copy_state(module: torch.nn.Module, state: Mapping[str, Weight]) -> None:
     """Copy some of `module.state_dict()`'s entries in, once every one has passed its checks."""
     with standard_layout(module):
-        _copy_state(module, state)
+        _copy_state(module, _as_held(module, state))
+
+
+def _as_held(module: torch.nn.Module, state: Mapping[str, Weight]) -> dict[str, torch.Tensor]:
+    """Dense weights in the formats that `module` holds them in."""
+    children = dict(module.named_modules())
+    entries: dict[str, torch.Tensor] = {}
+    for name, given in state.items():
+        path, _, part = str(name).rpartition(".")
+        is_whole = isinstance(given, QuantizedWeight) or getattr(given, "dtype", 0) in FLOAT_DTYPES
+        if (
+            isinstance(child := children.get(path), QuantizedLinear)
+            and part == "weight"
+            and is_whole
+        ):
+            entries |= child.as_entries(given, f"{path}.")
+        else:
+            entries[name] = given.dequantize() if isinstance(given, QuantizedWeight) else given
+    return entries
 
 
 def _copy_state(module: torch.nn.Module, state: dict[str, torch.Tensor]) -> None:
@@ -26,7 +49,7 @@ def _copy_state(module: torch.nn.Module, state: dict[str, torch.Tensor]) -> None
         if _is_broadcast(held[name]):
             raise MoEError(f"the layer's {name} is a broadcast view; expected memory to write to")
     for prefix, child in module.named_modules():
-        if isinstance(child, Experts | Router):
+        if isinstance(child, Experts | Router | QuantizedLinear):
             child._check_state(state, f"{prefix}." if prefix else "")
     # A source that is a view of the layer, as in a swap, would be overwritten before it is read.
     written = {_storage(held[name]) for name in state}

@@ -9,14 +9,20 @@ import torch
 import triton
 
 from moekit import Activation, Format, Router
+from moekit.backends.dense import DenseProjection, SharedWeights
 from moekit.backends.triton.backend import TritonBackend
+from moekit.backends.triton.dense import fused_dense
 from moekit.backends.triton.variants import KERNELS
 from moekit.experts import description_of
-from moekit.kernels import cache_key
+from moekit.formats.weights import select_experts
+from moekit.kernels import cache_key, elementwise, pdl
+from moekit.kernels.launcher import Launcher
+from moekit.kernels.operands import as_matrix
 from moekit.router import scores_of
+from moekit.tuning.records import Gpu
 from tests.kernels import offline
 from tests.kernels.support import config
-from tests.support import build, random_weights
+from tests.support import build, random_weight, random_weights
 
 ZEROS = Format("int4", group=32, zero_points=True)
 GROUPED = {"scoring": "sigmoid", "groups": (4, 2), "selection_bias": torch.zeros(8)}
@@ -87,7 +93,8 @@ def kernels_of(architecture, chosen, *, tokens=9, router=None, **arguments):
 
 def assert_keyed_by_its_records(kernel):
     """The digest is in the kernel's cache key, and covers each record that it was compiled for."""
-    assert "SOURCE_DIGEST" in {name for name, _ in kernel.src.fn.used_global_vals}, kernel.name
+    assert "pdl.emit_ptx" in kernel.asm["source"], kernel.name  # a key holds its callees' keys
+    assert "SOURCE_DIGEST" in {name for name, _ in pdl.emit_ptx.used_global_vals}
     pending = [getattr(one, "value", one) for one in kernel.src.constants.values()]
     while pending:
         if type(record := pending.pop()).__module__.startswith("moekit."):
@@ -109,6 +116,27 @@ def test_portable_kernels_compile(case, architecture):
     kernels = kernels_of(architecture, None, **PORTABLE[case])
     if architecture == 90:
         assert_sound(kernels)
+
+
+@pytest.mark.parametrize("architecture", [80, 90, 120])
+def test_the_dense_projections_and_the_steps_between_them_compile(architecture):
+    def projection(rows, columns, format=None):
+        return DenseProjection(select_experts(random_weight(1, rows, columns, format), 0), None)
+
+    up, down = projection(320, 704, "fp8-block"), projection(704, 320, "nvfp4")
+    shared = SharedWeights(up, up, down, projection(1, 704), Activation("silu"))
+    gpu = Gpu("offline", architecture, 132, offline.SHARED_BYTES[architecture])
+    x = torch.zeros(2, 704, dtype=torch.bfloat16)
+    matrix = as_matrix(select_experts(up.weight, None), fp8_type=architecture >= 89)
+    with offline.compiling_for(architecture) as kernels:
+        fused = fused_dense(projection(8, 704), shared, x.dtype, gpu)
+        fused.after(fused.before(x)[1], x)
+        elementwise.activate(Launcher(), shared.activation, x, x)
+        elementwise.dequantize(Launcher(), matrix, x.dtype)
+    assert len(kernels) == 4
+    for kernel in kernels:
+        assert_keyed_by_its_records(kernel)
+        assert not offline.count_spills(offline.disassemble(kernel)), kernel.name
 
 
 @pytest.mark.parametrize("case", SM90)

@@ -2,13 +2,29 @@
 
 import pytest
 import torch
+from torch.nn import functional
 
 from moekit import Activation, MoE, Router
+from moekit.activation import activate
+from moekit.formats.weights import select_experts
+from moekit.kernels import elementwise
 from moekit.kernels.gemm.dense import DenseLaunches
+from moekit.kernels.launcher import Launcher
+from moekit.kernels.operands import as_matrix
 from moekit.linear import Fp32Logits, Linear
 from moekit.measuring.workloads import SHAPES, Workload, random_blocks, random_layer
+from moekit.quantized_linear import QuantizedLinear
 from moekit.shared import SharedExpert, declare_shared_expert
-from tests.support import TOLERANCE, build, random_rows, random_weights, relative_error
+from tests.support import (
+    TOLERANCE,
+    WEIGHT_FORMATS,
+    build,
+    random_rows,
+    random_weight,
+    random_weights,
+    relative_error,
+    routing_of,
+)
 
 EXPERTS, HIDDEN, SHARED = 6, 80, 37
 
@@ -162,3 +178,30 @@ def test_chained_blocks_replay_with_the_bits_of_calls_made_one_at_a_time(tokens)
         x.normal_()
         graph.replay()
         assert torch.equal(replayed, chain(torch.cuda.synchronize))
+
+
+@pytest.mark.parametrize("format", WEIGHT_FORMATS, ids=str)
+def test_a_quantized_shared_expert_is_fused_and_dequantized(format, device, fused):
+    def quantized(rows, columns):
+        weight = random_weight(1, rows, columns, format, device=device)
+        return QuantizedLinear("test", select_experts(weight, 0), None)
+
+    gate, up, down = quantized(SHARED, HIDDEN), quantized(SHARED, HIDDEN), quantized(HIDDEN, SHARED)
+    layer, _ = layers(
+        device, shared=SharedExpert(gate, up, down, Activation("silu")), shared_gate=None
+    )
+    x, nowhere = random_rows(1, HIDDEN, device=device), routing_of([[-1]], device=device)
+    gate, up, down = (one.matrix() for one in (gate, up, down))
+    hidden = functional.silu(x.float() @ gate.dequantize().T) * (x.float() @ up.dequantize().T)
+    assert relative_error(layer(x, routing=nowhere), hidden @ down.dequantize().T) < 1e-2
+    assert fused == {"shared"}
+    found = elementwise.dequantize(Launcher(), as_matrix(select_experts(up, None)), torch.float32)
+    assert relative_error(found, up.dequantize()) < 1e-6
+
+
+@pytest.mark.parametrize("rule", ["swiglu-oai", "relu2"])
+def test_the_activation_between_two_gemms_follows_its_specification(rule, device):
+    gate, up = 4 * torch.randn(2, 31, 37, device=device)
+    gate, up = None if rule == "relu2" else gate.clone(), up.clone()
+    found = elementwise.activate(Launcher(), Activation(rule), gate, up)
+    assert relative_error(found, activate(Activation(rule), gate, up)) < 1e-5

@@ -21,6 +21,7 @@ from moekit.checkpoints.refresh import Refresh
 from moekit.checkpoints.source import Source
 from moekit.errors import FLOAT_DTYPES, MoEError, require_shape, require_tensor
 from moekit.layer import MoE
+from moekit.quantized_linear import QuantizedLinear
 
 _WEIGHTS_FILE = "adapter_model.safetensors"
 _FACTOR = re.compile(r"(?P<module>.*)\.lora_(?P<embedding>embedding_)?(?P<side>[AB])(?:\.weight)?")
@@ -54,14 +55,18 @@ class LoraAdapter:
                 changes = dataclasses.replace(refresh, has_merged_adapter=False)(changes)
                 owner._from_checkpoint = dataclasses.replace(refresh, has_merged_adapter=True)
             for entry, tensor in changes.items():
-                _change(owner, entry, tensor, add=name not in self.replacements)
+                _change(owner, entry, tensor, host.dtype, add=name not in self.replacements)
             vars(host)["_moekit_merged_adapter"] = True
 
 
-def _change(owner: torch.nn.Module, name: str, tensor: torch.Tensor, *, add: bool) -> None:
+def _change(
+    owner: torch.nn.Module, name: str, tensor: torch.Tensor, dtype: torch.dtype, *, add: bool
+) -> None:
     """By a new tensor, since the old one may be tied to another that the adapter leaves alone."""
     path, _, leaf = name.rpartition(".")
     module = owner.get_submodule(path)
+    if isinstance(module, QuantizedLinear) and leaf == "weight":
+        module.unpack(dtype)
     old = getattr(module, leaf)
     new = (tensor.to(old.device) + (old if add else 0)).to(old.dtype)
     is_parameter = isinstance(old, torch.nn.Parameter)

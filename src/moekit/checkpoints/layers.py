@@ -27,7 +27,7 @@ from moekit.checkpoints.refresh import Refresh
 from moekit.checkpoints.routed import LoadPlan, build_experts, make_plan
 from moekit.checkpoints.source import Checkpoint, Source
 from moekit.checkpoints.stored import Modules, split_name
-from moekit.checkpoints.surroundings import build_surroundings, read_surroundings
+from moekit.checkpoints.surroundings import build_surroundings, move_state, read_surroundings
 from moekit.errors import FLOAT_DTYPES, MoEError, dtype_name, require_choice, require_instance
 from moekit.experts import own_weights
 from moekit.formats.format import WEIGHT_FORMATS, Format, as_format
@@ -217,7 +217,7 @@ def build_layer(
     dtype = router["weight"].dtype if is_live else request.dtype
     state = read_surroundings(block, architecture, dialect, index, dtype, required=required)
     block.require_all_used()
-    state = {name: tensor.to(request.device, copy=hosted is None) for name, tensor in state.items()}
+    state = move_state(state, request.device, copy=hosted is None)
     arguments = build_surroundings(state, architecture, index, request.device) | (hosted or {})
     plan = make_plan(projections, request.dtype, request.quantize, request.options)
     share = _find_share(projections, architecture, plan, request.parallel)

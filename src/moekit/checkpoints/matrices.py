@@ -28,6 +28,15 @@ def check_matrix(stored: Stored, matrix: Weight, expert: int | None = None) -> N
             raise blame(stored, fault if expert is None else f"in expert {expert}, {fault}")
 
 
+def read_packed(
+    stored: Stored, dialect: Dialect | None, dtype: torch.dtype, shape: tuple[int, int]
+) -> Weight:
+    """A matrix outside the routed experts, as packed as it is stored, or else in `dtype`."""
+    weight = read_weight(stored, find_scheme(dialect, stored), shape)
+    check_matrix(stored, weight)
+    return weight.to(dtype) if isinstance(weight, torch.Tensor) else weight
+
+
 def read_unpacked(
     stored: Stored,
     dialect: Dialect | None,

@@ -8,15 +8,19 @@ from torch.nn import functional
 
 from moekit.checkpoints.architecture import USUAL_NAMES, Architecture
 from moekit.checkpoints.dialects.scheme import Dialect
-from moekit.checkpoints.matrices import read_unpacked
+from moekit.checkpoints.matrices import read_packed, read_unpacked
 from moekit.checkpoints.stored import Modules, Stored, split_name
 from moekit.errors import FLOAT_DTYPES, ID_DTYPES, MoEError
+from moekit.formats.codec import Parts
+from moekit.formats.tensors import QuantizedWeight, parts_of, weight_from_parts
+from moekit.formats.weights import Weight
 from moekit.linear import Fp32Logits, Linear
+from moekit.quantized_linear import QuantizedLinear
 from moekit.router import Router
 from moekit.routing import Routing
 from moekit.shared import SharedExpert
 
-State = dict[str, torch.Tensor]
+State = dict[str, Any]  # tensors, but for a quantized shared expert's weights
 
 
 class NormedLinear(Linear):
@@ -75,7 +79,9 @@ def read_surroundings(
     for name, stored, shape, has_bias in _linear_maps(block, architecture):
         precision = torch.float32 if name == "to_logits" and layout.fp32_router else dtype
         if stored.is_packed or wanted(f"{name}.weight", stored, "weight"):
-            state[f"{name}.weight"] = read_unpacked(stored, dialect, precision, shape)
+            is_kept = name.removeprefix("shared.") in USUAL_NAMES.values()
+            read = read_packed if is_kept else read_unpacked
+            state[f"{name}.weight"] = read(stored, dialect, precision, shape)
         if has_bias and wanted(f"{name}.bias", stored, "bias"):
             state[f"{name}.bias"] = stored.take("bias", FLOAT_DTYPES, shape[:1]).to(precision)
     if (fused := state.pop("shared.gate_up_proj.weight", None)) is not None:
@@ -138,6 +144,16 @@ def _linear_maps(
         yield "from_latent", block.get(layout.latent[1]), (hidden, latent), biases
 
 
+def move_state(state: State, device: torch.device, *, copy: bool) -> State:
+    def move(weight: Weight) -> Weight:
+        if isinstance(weight, torch.Tensor):
+            return weight.to(device, copy=copy)
+        parts = (part if part is None else part.to(device, copy=copy) for part in parts_of(weight))
+        return weight_from_parts(weight.format, Parts._make(parts), weight.columns)
+
+    return {name: move(weight) for name, weight in state.items()}
+
+
 def build_surroundings(
     state: State, architecture: Architecture, index: int, device: torch.device
 ) -> dict[str, Any]:
@@ -149,9 +165,11 @@ def build_surroundings(
         unused.register_buffer("_device", torch.empty(0, device=device), persistent=False)
         return {"router": unused}
 
-    def linear(name: str) -> Linear | None:
-        weight = state.get(f"{name}.weight")
-        return None if weight is None else Linear(name, weight, state.get(f"{name}.bias"))
+    def linear(name: str) -> torch.nn.Module | None:
+        weight, bias = state.get(f"{name}.weight"), state.get(f"{name}.bias")
+        if isinstance(weight, QuantizedWeight):
+            return QuantizedLinear(name, weight, bias)
+        return None if weight is None else Linear(name, weight, bias)
 
     arguments: dict[str, Any] = {
         name: linear(name) for name in ("to_logits", "shared_gate", "to_latent", "from_latent")

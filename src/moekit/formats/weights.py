@@ -22,8 +22,8 @@ def as_float(weight: Weight) -> torch.Tensor:
     return weight.dequantize() if isinstance(weight, QuantizedWeight) else weight.float()
 
 
-def select_experts(weight: Weight, index: int | slice | torch.Tensor) -> Weight:
-    """`weight[index]`: a view for an integer or a slice, a copy for a tensor of ids."""
+def select_experts(weight: Weight, index: int | slice | torch.Tensor | None) -> Weight:
+    """`weight[index]`: a view for an integer, a slice or None; a copy for a tensor of ids."""
     if not isinstance(weight, QuantizedWeight):
         return weight[index]
     return weight_from_parts(weight.format, parts_of(weight).select(index), weight.columns)

@@ -141,6 +141,20 @@ def scale_after(
 
 
 @triton.jit
+def scale_groups(values: tl.tensor, matrix: Matrix, row: tl.tensor, start: tl.tensor) -> tl.tensor:
+    """`[rows, span]` values of a stack of one, times any `scale_after` that changes along K."""
+    layout: tl.constexpr = matrix.layout
+    if layout.scaled_after and layout.group_columns:
+        span: tl.constexpr = values.shape[1]
+        size: tl.constexpr = min(span, layout.group_columns)
+        column = start + tl.arange(0, span // size)[None, :] * size
+        scale = scale_after(matrix, 0, row, row < layout.rows, column)
+        values = values.reshape(row.shape[0], span // size, size) * scale[:, :, None]
+        values = values.reshape(row.shape[0], span)
+    return values
+
+
+@triton.jit
 def global_scale(matrix: Matrix, expert: tl.tensor) -> tl.tensor:
     scale = 1.0
     if matrix.global_scale is not None:

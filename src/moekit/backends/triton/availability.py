@@ -4,10 +4,15 @@ import contextlib
 import functools
 import importlib.util
 import os
+from collections.abc import Hashable
+from typing import TYPE_CHECKING
 
 import torch
 
 from moekit.tuning.records import gpu_of
+
+if TYPE_CHECKING:
+    from moekit.kernels.launcher import Launcher
 
 _STAY = contextlib.nullcontext()
 
@@ -27,6 +32,21 @@ def why_unavailable(device: torch.device) -> str | None:
     if torch.cuda.is_available() and (found := gpu_of(device).architecture) < 80:
         return f"it needs sm_80 or later, and the GPU is sm_{found}"
     return None
+
+
+def has_triton(tensor: torch.Tensor) -> bool:
+    """Whether an eager call on `tensor` can launch a Triton kernel."""
+    return (
+        tensor.is_cuda and not torch.compiler.is_compiling() and not why_unavailable(tensor.device)
+    )
+
+
+@functools.cache
+def launcher_for(device: torch.device, kind: Hashable) -> "Launcher":
+    """For a kernel that belongs to no layer. It is loaded on each device."""
+    from moekit.kernels.launcher import Launcher  # which needs Triton
+
+    return Launcher()
 
 
 def interpreted() -> bool:

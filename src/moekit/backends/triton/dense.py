@@ -8,7 +8,7 @@ import triton.language as tl
 from moekit.backends.dense import DenseProjection, FusedDense, SharedWeights
 from moekit.backends.triton.availability import on_device
 from moekit.backends.triton.kernel import power_above
-from moekit.formats.tensors import QuantizedWeight, parts_of, weight_from_parts
+from moekit.formats.weights import select_experts
 from moekit.kernels import BuildError, operands
 from moekit.kernels.gemm.dense import ABSENT, DenseLaunches, DenseMatrices, DenseTile, SharedHidden
 from moekit.kernels.launcher import Launcher
@@ -42,10 +42,9 @@ def fused_dense(
         if projection is None:
             return ABSENT
         weight, bias = projection
-        if isinstance(weight, QuantizedWeight):
-            weight = _as_stack(weight)
-        else:
-            weight = weight.detach()[None]
+        weight = select_experts(
+            weight.detach() if isinstance(weight, torch.Tensor) else weight, None
+        )
         bias = None if bias is None else bias.detach()[None]
         return as_matrix(weight, bias, fp8_type=gpu.architecture >= 89)
 
@@ -77,7 +76,3 @@ def _tile(size_k: int, least_rows: int) -> DenseTile:
     block_k = max(32, power_above(size_k))
     block_n = max(least_rows, _PER_PROGRAM // block_k)
     return DenseTile(block_n, block_k, min(16, block_n * block_k // _PER_WARP), _PREFETCH)
-
-
-def _as_stack(weight: QuantizedWeight) -> QuantizedWeight:
-    return weight_from_parts(weight.format, parts_of(weight).select(None), weight.columns)

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from moekit.kernels.activation import curve, gated, sigmoid
-from moekit.kernels.decoders import add_bias, global_scale, load_tile, scale_after
+from moekit.kernels.decoders import add_bias, global_scale, load_tile, scale_after, scale_groups
 from moekit.kernels.launcher import Launcher
 from moekit.kernels.operands import Matrix
 from moekit.kernels.pdl import pdl_wait, prefetch, supports_pdl
@@ -73,12 +73,7 @@ def _products(matrix: Matrix, row: tl.tensor, x: tl.tensor) -> tl.tensor:
     products = load_tile(matrix, zero, row, live, zero, block_k, whole, tl.float32) * x.to(
         tl.float32
     )
-    if layout.scaled_after and layout.group_columns:
-        size: tl.constexpr = min(block_k, layout.group_columns)
-        scale = scale_after(matrix, zero, row, live, tl.arange(0, block_k // size)[None, :] * size)
-        products = products.reshape(row.shape[0], block_k // size, size) * scale[:, :, None]
-        products = products.reshape(row.shape[0], block_k)
-    return products
+    return scale_groups(products, matrix, row, zero)
 
 
 @triton.jit
