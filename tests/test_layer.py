@@ -183,6 +183,45 @@ def test_updating_twice_equals_a_fresh_layer_at_the_same_addresses(device, forma
     assert [tensor.data_ptr() for tensor in layer.state_dict().values()] == addresses
 
 
+@pytest.mark.parametrize("format", [None, "nvfp4"])
+def test_an_update_may_be_streamed_through_one_buffer(format):
+    layer, fresh = (make_layer(format=format)[0] for _ in range(2))
+    x, buffers = random_rows(9), {}
+
+    def receive():
+        for name, tensor in fresh.state_dict().items():
+            kind = (tensor.shape, tensor.dtype)
+            yield name, buffers.setdefault(kind, torch.empty_like(tensor)).copy_(tensor)
+
+    layer.update_weights(receive())
+    assert len(buffers) < len(fresh.state_dict()) and torch.equal(layer(x), fresh(x))
+
+
+@pytest.mark.parametrize("nothing", [{}, iter(())], ids=["mapping", "iterator"])
+def test_an_update_that_names_no_tensor_warns(nothing):
+    with pytest.warns(UserWarning, match="got no tensor") as caught:
+        make_layer()[0].update_weights(nothing)
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("tracked", ["x", "logits", "routing"])
+def test_a_layer_built_in_inference_mode_takes_an_input_that_requires_grad(tracked):
+    with torch.inference_mode():
+        projections = {name: matrix(128, 128) for name in ("to_latent", "from_latent")}
+        shared = torch.nn.Linear(128, 128, dtype=torch.bfloat16).requires_grad_(False)
+        layer, _ = make_layer(**projections, shared=shared, shared_gate=matrix(1, 128))
+    x, logits, routing = random_rows(5), torch.randn(5, 4), random_routing(5, 4, 2)
+    given = {"x": {}, "logits": {"logits": logits}, "routing": {"routing": routing}}[tracked]
+    expected = layer(x, **given)
+    {"x": x, "logits": logits, "routing": routing.weights}[tracked].requires_grad_()
+    output, used = layer(x, **given, return_routing=True)
+    [interleaved] = layer.interleave([x], **{name: [one] for name, one in given.items()})
+    assert all(torch.equal(one, expected) for one in (layer(x, **given), output, interleaved))
+    for result in (layer(x, **given), output, used.weights, interleaved):
+        with pytest.raises(MoEError, match="no backward pass"):
+            result.sum().backward()
+
+
 def test_an_update_may_swap_the_layer_s_own_tensors():
     layer, _ = make_layer()
     state, before = layer.state_dict(), copy.deepcopy(layer.experts)

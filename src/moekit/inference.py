@@ -66,9 +66,17 @@ def without_backward(compute: Callable[[], torch.Tensor], *inputs: object) -> to
     """`compute()`, tied to `inputs` so that a backward pass raises instead of losing gradients."""
     if not torch.is_grad_enabled():
         return compute()
-    tracked = [one for one in inputs if isinstance(one, torch.Tensor) and one.requires_grad]
-    if not tracked:
+    if not (tracked := tracked_by_autograd(*inputs)):
         return compute()
     with torch.no_grad():
         output = compute()
+    return refuse_backward(output, tracked)
+
+
+def tracked_by_autograd(*inputs: object) -> list[torch.Tensor]:
+    return [one for one in inputs if isinstance(one, torch.Tensor) and one.requires_grad]
+
+
+def refuse_backward(output: torch.Tensor, tracked: list[torch.Tensor]) -> torch.Tensor:
+    """`output`, which was computed from `tracked` with autograd off."""
     return _NoBackward.apply(output, *tracked)

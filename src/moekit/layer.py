@@ -1,8 +1,9 @@
 """The whole MoE layer: router projection, routing, experts and the shared expert."""
 
+import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -18,7 +19,7 @@ from moekit.experts import (
     run_experts,
 )
 from moekit.fusion import fuse_dense
-from moekit.inference import is_autocast
+from moekit.inference import is_autocast, refuse_backward, tracked_by_autograd
 from moekit.linear import Linear
 from moekit.parallel.offload import offload
 from moekit.parallel.placement import Placement
@@ -30,11 +31,10 @@ from moekit.route_outputs import RouteTransform, transform_and_sum
 from moekit.router import Router, scores_of
 from moekit.routing import Routing, Scores, find_holes
 from moekit.shared import SharedExpert
-from moekit.updates import copy_state
+from moekit.updates import NamedTensors, collect, copy_state
 from moekit.warmup import usual_dtype, usual_routings, warm_up
 
 Transform = Callable[[torch.Tensor], torch.Tensor]
-NamedTensors = Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
 
 
 class _RoutedBatch(NamedTuple):
@@ -155,6 +155,12 @@ class MoE(torch.nn.Module):
             token_ids: `[...]`, for a router with a hash table.
             return_routing: return `(output, routing)`.
         """
+        if torch.is_grad_enabled() and (tracked := _tracked(x, logits, routing)):
+            # Autograd would save the children's weights, which it cannot do for inference tensors.
+            given: dict[str, Any] = {"logits": logits, "routing": routing, "token_ids": token_ids}
+            with torch.no_grad():
+                result = MoE.forward(self, x, **given, return_routing=return_routing)
+            return _without_backward(result, tracked)
         batch = self._route(x, logits, routing, token_ids, may_fuse=not return_routing)
         [output] = self._run([batch])
         if x.dim() != 2:
@@ -179,6 +185,11 @@ class MoE(torch.nn.Module):
                 require_instance(name, each, Sequence)
             if each is not None and len(each) != len(batches):
                 raise MoEError(f"{name} has {len(each)} entries; expected {len(batches)}")
+        tracked = _tracked(*batches, *logits or (), *routing or ())
+        if torch.is_grad_enabled() and tracked:
+            with torch.no_grad():
+                outputs = MoE.interleave(self, **cast(dict[str, Any], given))
+            return [refuse_backward(output, tracked) for output in outputs]
         nothing = [None] * len(batches)
         calls = list(
             zip(batches, logits or nothing, routing or nothing, token_ids or nothing, strict=True)
@@ -409,9 +420,10 @@ class MoE(torch.nn.Module):
 
         A loaded layer takes its checkpoint's names and layouts; any other, those of its
         `state_dict()`. If a tensor is refused, nothing changes. With `parallel` or
-        `gpu_experts`, pass whole tensors: each goes where its experts now are.
+        `gpu_experts`, pass whole tensors: each goes where its experts now are. An iterator may
+        reuse its buffers.
         """
-        state = self._from_checkpoint(dict(named_tensors))
+        state = self._from_checkpoint(collect(named_tensors))
         copy_state(
             self, state if self.spread is None else self.spread.localize(self.experts, state)
         )
@@ -424,6 +436,22 @@ def _projection(name: str, given: Transform | torch.Tensor | None) -> Transform 
     if given is not None and not callable(given):
         raise MoEError(f"{name} is a {type(given).__name__}; expected a callable or a tensor")
     return given
+
+
+def _tracked(*inputs: object) -> list[torch.Tensor]:
+    return tracked_by_autograd(
+        *(one.weights if isinstance(one, Routing) else one for one in inputs)
+    )
+
+
+def _without_backward(
+    result: torch.Tensor | tuple[torch.Tensor, Routing], tracked: list[torch.Tensor]
+) -> torch.Tensor | tuple[torch.Tensor, Routing]:
+    if isinstance(result, torch.Tensor):
+        return refuse_backward(result, tracked)
+    output, routing = result
+    weights = refuse_backward(routing.weights, tracked)
+    return refuse_backward(output, tracked), dataclasses.replace(routing, weights=weights)
 
 
 def _flatten(tensor: torch.Tensor) -> torch.Tensor:

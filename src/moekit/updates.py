@@ -1,6 +1,8 @@
 """Overwriting a live module's tensors in place, all of them or none."""
 
-from collections.abc import Mapping
+import copy
+import warnings
+from collections.abc import ItemsView, Iterable, Mapping
 
 import torch
 
@@ -10,6 +12,22 @@ from moekit.formats.tensors import QuantizedWeight
 from moekit.formats.weights import Weight
 from moekit.quantized_linear import QuantizedLinear
 from moekit.router import Router
+
+NamedTensors = Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
+
+
+def collect(named_tensors: NamedTensors) -> dict[str, torch.Tensor]:
+    """All of an update. A stream's tensors are copied, as it may reuse one buffer for them."""
+    if isinstance(named_tensors, Mapping | ItemsView | list | tuple):
+        tensors = dict(named_tensors)
+    else:
+        tensors = {
+            name: one.detach().clone() if isinstance(one, torch.Tensor) else copy.deepcopy(one)
+            for name, one in named_tensors
+        }
+    if not tensors:
+        warnings.warn("update_weights got no tensor, as from a used iterator", stacklevel=3)
+    return tensors
 
 
 def copy_state(module: torch.nn.Module, state: Mapping[str, Weight]) -> None:

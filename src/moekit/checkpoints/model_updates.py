@@ -11,7 +11,8 @@ from moekit.checkpoints.installed import find_layers
 from moekit.checkpoints.patching import transformers_model
 from moekit.checkpoints.refresh import Refresh
 from moekit.errors import FLOAT_DTYPES, MoEError, require_instance, require_tensor
-from moekit.layer import MoE, NamedTensors
+from moekit.layer import MoE
+from moekit.updates import NamedTensors
 
 
 def update_weights(model: torch.nn.Module, named_tensors: NamedTensors) -> None:
