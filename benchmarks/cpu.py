@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, Cache
 
 import moekit
 
@@ -29,16 +29,20 @@ def blocks_of(model: torch.nn.Module) -> list[torch.nn.Module]:
     return [layer.block_sparse_moe for layer in model.model.layers]
 
 
-def record_inputs(model: torch.nn.Module) -> list[torch.Tensor]:
-    """What each block receives on real text, so that the routing is as uneven as in use."""
+def text_tokens() -> torch.Tensor:
     words = " ".join(TEXT.read_text(encoding="utf-8").split())
     tokens = AutoTokenizer.from_pretrained(MODEL)(words, return_tensors="pt").input_ids
+    return tokens[:, :PREFILL_TOKENS]
+
+
+def record_inputs(model: torch.nn.Module) -> list[torch.Tensor]:
+    """What each block receives on real text, so that the routing is as uneven as in use."""
     inputs: list[torch.Tensor] = []
     hooks = [
         block.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0]))
         for block in blocks_of(model)
     ]
-    model(tokens[:, :PREFILL_TOKENS])
+    model(text_tokens())
     for hook in hooks:
         hook.remove()
     return inputs
@@ -50,6 +54,24 @@ def through_transformers(block: torch.nn.Module, implementation: str) -> Block:
         return block(x)
 
     return run
+
+
+def whole(model: torch.nn.Module, blocks: list[Block], cache: Cache | None = None) -> Block:
+    """A step of the model with these blocks. The cache keeps its length."""
+
+    def run(tokens: torch.Tensor) -> torch.Tensor:
+        for layer, block in zip(model.model.layers, blocks, strict=True):
+            layer.block_sparse_moe = block
+        logits = model(tokens, past_key_values=cache, logits_to_keep=1).logits
+        if cache is not None:
+            cache.crop(-tokens.shape[1])
+        return logits
+
+    return run
+
+
+def listed(times: dict[str, float]) -> str:
+    return ", ".join(f"{name} {milliseconds:.1f} ms" for name, milliseconds in times.items())
 
 
 def measure(
@@ -80,8 +102,7 @@ def compare(
     error = (found - expected).norm() / expected.norm()
     times = measure(sides, inputs, rounds)
     speedup = min(times[name] for name in names) / times["moekit"]
-    listed = ", ".join(f"{name} {milliseconds:.1f} ms" for name, milliseconds in times.items())
-    return f"{listed}: {speedup:.2f}x the best (relative L2 difference {error:.0e})"
+    return f"{listed(times)}: {speedup:.2f}x the best (relative L2 difference {error:.0e})"
 
 
 @torch.inference_mode()
@@ -109,10 +130,21 @@ def main() -> None:
         blocks, patched = blocks_of(model), blocks_of(moekit.patch(model))
         for phase, inputs, rounds in phases(model.dtype):
             print(f"{dtype} {phase}: {compare(blocks, patched, inputs, rounds)}", flush=True)
+    if not arguments.quantize:
+        return
+    model = moekit.patch(load("bfloat16"))
+    sides = {"bfloat16": blocks_of(model)}
     for format in arguments.quantize:
-        side = {format: blocks_of(moekit.patch(load("bfloat16"), quantize=format))}
-        for phase, inputs, rounds in phases(torch.bfloat16):
-            print(f"{format} {phase}: {measure(side, inputs, rounds)[format]:.1f} ms", flush=True)
+        sides[format] = blocks_of(moekit.patch(load("bfloat16"), quantize=format))
+    for phase, inputs, rounds in phases(torch.bfloat16):
+        print(f"blocks, {phase}: {listed(measure(sides, inputs, rounds))}", flush=True)
+    prompt = text_tokens()
+    models = {name: [whole(model, blocks)] for name, blocks in sides.items()}
+    print(f"model, prefill: {listed(measure(models, [prompt], arguments.rounds))}", flush=True)
+    cache = model(prompt[:, :-1], logits_to_keep=1).past_key_values
+    models = {name: [whole(model, blocks, cache)] for name, blocks in sides.items()}
+    times = measure(models, [prompt[:, -1:]], 10 * arguments.rounds)
+    print(f"model, decode: {listed(times)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Time one layer's experts on the CPU, beside the reading of their bytes and beside kt-kernel.
 
     python benchmarks/cpu_layer.py --threads 1 --tokens 1 --formats int4 int8 nvfp4
-    python benchmarks/cpu_layer.py --tokens 1 32 512 --formats int4 int8 --kt-kernel direct
+    python benchmarks/cpu_layer.py --tokens 1 32 512 --formats int4 int8 --kt-kernel
     python benchmarks/cpu_layer.py --tokens 1 512 --formats int4 --gpu-experts 32
 
 docs/cpu.md gives the method and the results.
@@ -50,16 +50,14 @@ def reading(weights: dict[str, Weight]) -> Call:
     ]
 
 
-def kt_kernel(
-    format: str, weights: dict[str, Weight], threads: int, max_tokens: int, *, queued: bool
-) -> Call:
+def kt_kernel(format: str, weights: dict[str, Weight], threads: int, max_tokens: int) -> Call:
     """Through its extension, since its wrapper needs a GPU. It quantizes the weights itself.
 
-    A queued call, as its wrapper makes, spins on a core of its own while the workers run.
+    Its caller spins while its workers run, so the caller counts as one of the threads.
     """
     from kt_kernel import kt_kernel_ext as kt
 
-    pool, workers = kt.WorkerPoolConfig(), max(1, threads - queued)
+    pool, workers = kt.WorkerPoolConfig(), max(1, threads - 1)
     pool.subpool_count, pool.subpool_numa_map, pool.subpool_thread_count = 1, [0], [workers]
     runner, experts = kt.CPUInfer(pool), len(weights["up"])
     config = kt.moe.MOEConfig(experts, TOP_K, HIDDEN, INTERMEDIATE)
@@ -75,12 +73,8 @@ def kt_kernel(
     def call(x: torch.Tensor, routing: moekit.Routing) -> torch.Tensor:
         y = torch.empty_like(x)
         addresses = (one.data_ptr() for one in (routing.ids, routing.weights, x, y))
-        arguments = (counts[len(x)].data_ptr(), TOP_K, *addresses, False)
-        if queued:
-            runner.submit(layer.forward_task(*arguments))
-            runner.sync()
-        else:
-            layer.forward(*arguments)
+        runner.submit(layer.forward_task(counts[len(x)].data_ptr(), TOP_K, *addresses, False))
+        runner.sync()
         return y
 
     return call
@@ -160,7 +154,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--experts", type=int, default=128, help="a multiple of 8")
     parser.add_argument("--seconds", type=float, default=1.0, help="for each figure")
-    parser.add_argument("--kt-kernel", choices=["direct", "queued"], help="how to call it")
+    parser.add_argument("--kt-kernel", action="store_true", help="also time its int4 and int8")
     parser.add_argument("--gpu-experts", type=int, help="also time the layer with so many on a GPU")
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
@@ -178,8 +172,7 @@ def main() -> None:
         sides = {"moekit": experts, "reading": reading(weights)}
         if arguments.kt_kernel and format in ("int4", "int8"):
             sizes = arguments.threads, max(32, *arguments.tokens)
-            queued = arguments.kt_kernel == "queued"
-            sides["kt-kernel"] = kt_kernel(format, repeated(plain, count), *sizes, queued=queued)
+            sides["kt-kernel"] = kt_kernel(format, repeated(plain, count), *sizes)
             print(f"{format}, error: {errors(sides, plain, own, count)}", flush=True)
         if arguments.gpu_experts is not None:
             sides["offloaded"] = offloaded(experts, arguments.gpu_experts)

@@ -1,10 +1,13 @@
-"""Offload's bookkeeping, with both halves on the CPU. `test_gpu.py` runs it on a card."""
+"""Offload's bookkeeping, with both halves on the CPU. `test_gpu.py` runs it on a GPU."""
 
 import pytest
 import torch
 
 import moekit
 from moekit import Experts, MoEError, Routing
+from moekit.backends.cpu import native
+from moekit.experts import run_experts
+from moekit.parallel import offload
 from tests.parallel.cases import assert_same_output, pair, tokens
 from tests.support import WEIGHT_FORMATS, random_routing, random_weights
 
@@ -58,3 +61,43 @@ def test_the_busiest_experts_move_to_the_gpu_and_updates_find_them(format):
 def test_a_bad_count_or_list_is_refused(gpu_experts):
     with pytest.raises(MoEError, match="gpu_experts is"):
         split(gpu_experts)
+
+
+@pytest.fixture
+def two_threads(monkeypatch):
+    monkeypatch.setattr(native, "PARALLEL_FROM", 0)
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.usefixtures("two_threads")
+@pytest.mark.parametrize(
+    ("backend", "hooked", "order"),
+    [("cpu", False, "CGgc"), ("cpu", True, "GgCc"), ("reference", False, "CcGg")],
+)
+def test_the_gpus_share_is_launched_while_the_cpus_runs(backend, hooked, order, monkeypatch):
+    (whole, layer), events = split(3, options={"backend": backend}), []
+
+    def recorded(experts, *arguments, **keywords):
+        events.append("C" if experts is layer.experts else "G")
+        output = run_experts(experts, *arguments, **keywords)
+        events.append("c" if experts is layer.experts else "g")
+        return output
+
+    monkeypatch.setattr(offload, "run_experts", recorded)
+    if hooked:
+        layer.experts.register_forward_hook(lambda *_: None)
+    assert_same_output(whole, layer, tokens(9, seed=0))
+    assert "".join(events) == order
+    assert layer.expert_load().sum() == 9 * 3
+
+
+@pytest.mark.usefixtures("two_threads")
+def test_an_error_in_the_gpus_share_reaches_the_caller_and_the_layer_still_runs(monkeypatch):
+    whole, layer = split(3)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(layer.spread.gpu, "forward", lambda *_: 1 / 0)
+        layer(tokens(9, seed=0))
+    assert_same_output(whole, layer, tokens(9, seed=0))

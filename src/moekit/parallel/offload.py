@@ -6,8 +6,11 @@ from typing import Any, Self
 
 import torch
 
+from moekit.attachments import has_hooks
+from moekit.backends.cpu import side_jobs
 from moekit.errors import MoEError, require_integer
 from moekit.experts import Experts, backend_of, per_expert_buffers, run_experts, standard_layout
+from moekit.parallel.load import LoadCounter
 from moekit.parallel.moves import keep_slots
 from moekit.parallel.peers import is_capturing
 from moekit.parallel.placement import Placement, as_placement
@@ -60,14 +63,28 @@ def offload(
     return host, Offload(total, part(kept, device, Experts) if kept else None, device)
 
 
+class _HostLoadCounter(LoadCounter):
+    """Counts the ids that came to the CPU, which saves the GPU several launches a call."""
+
+    _device = CPU
+
+    def add_copy(self, ids: torch.Tensor, origin: torch.device) -> None:
+        self.add(ids)
+        self._device = origin
+
+    def read(self) -> torch.Tensor:
+        return super().read().to(self._device)
+
+
 class Offload(Spread):
     """Holds the GPU's experts. The layer's own are the CPU's. Both take logical ids."""
 
     _here: torch.Tensor
+    load: _HostLoadCounter
 
     def __init__(self, num_experts: int, gpu: Experts | None, device: torch.device) -> None:
         super().__init__(num_experts)
-        self.gpu = gpu
+        self.gpu, self.load = gpu, _HostLoadCounter(num_experts)
         # It follows the model between devices, even where no expert does.
         self.register_buffer("_here", torch.empty(0, device=device), persistent=False)
 
@@ -78,23 +95,23 @@ class Offload(Spread):
         if is_capturing(device):
             raise MoEError("gpu_experts runs experts on the CPU, which a graph cannot capture")
 
-        # The copies go first, so that the host waits for them and not for the GPU's experts.
-        copies = [
-            tensor.to(CPU, non_blocking=device.type == "cuda")
-            for tensor in (rows, self.load.add(routing.ids), routing.weights)
-        ]
-        copied = torch.cuda.current_stream(device).record_event() if rows.is_cuda else None
-        on_gpu = None
-        if self.gpu is not None:
-            on_gpu = run_experts(
-                self.gpu, rows, Routing(routing.ids, routing.weights), routes=routes
-            )
+        # The last copy waits for all three, and nothing else is queued on the GPU yet.
+        x, ids = (one.to(CPU, non_blocking=one.is_cuda) for one in (rows, routing.ids))
+        weights = routing.weights.to(CPU)
         yield
-        if copied is not None:
-            copied.synchronize()
-        on_cpu = run_experts(experts, copies[0], Routing(*copies[1:]), routes=routes)
-        on_cpu = (on_cpu.pin_memory() if rows.is_cuda else on_cpu).to(device, non_blocking=True)
-        return on_cpu if on_gpu is None else on_gpu + on_cpu
+        on_gpu: list[torch.Tensor] = []
+
+        def launch() -> None:
+            if self.gpu is not None:
+                chosen = Routing(routing.ids, routing.weights)
+                on_gpu.append(run_experts(self.gpu, rows, chosen, routes=routes))
+
+        # At decode, launching the GPU's experts takes about as long as the CPU's experts do.
+        with side_jobs.alongside(launch, lambda: self.load.add_copy(ids, device)):
+            if has_hooks(experts):  # both halves call them, and they may not expect nested calls
+                side_jobs.run_all()
+            on_cpu = run_experts(experts, x, Routing(ids, weights), routes=routes)
+        return sum(on_gpu, on_cpu.to(device, non_blocking=True))
 
     def device(self, experts: Experts) -> torch.device:
         return self._here.device

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from moekit.activation import activate
+from moekit.backends.cpu import side_jobs
 from moekit.backends.cpu.products import PIECE, Batch, Projection
 from moekit.backends.interface import Description, Rows
 from moekit.backends.quantized_inputs import hidden_values, input_values
@@ -29,6 +30,7 @@ class TorchExperts:
         self._down = Projection(description.down)
 
     def run(self, x: Rows, routing: Routing) -> torch.Tensor:
+        side_jobs.run_all()
         if x.shape[0] == 1 and isinstance(x, torch.Tensor):
             if (output := self._one_token(x, routing)) is not None:
                 return output
@@ -66,6 +68,7 @@ class TorchExperts:
         return total.to(x.dtype)
 
     def routes(self, x: Rows, routing: Routing) -> torch.Tensor:
+        side_jobs.run_all()
         routes = torch.zeros(*routing.ids.shape, x.shape[1], dtype=x.dtype, device="cpu")
         for slots, _, outputs in self._outputs(x, routing):
             routes.flatten(0, 1).index_copy_(0, slots, outputs.to(x.dtype))

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 
 from moekit.activation import Activation
-from moekit.backends.cpu import matrices, threads
+from moekit.backends.cpu import matrices, side_jobs, threads
 from moekit.backends.interface import Description, Rows
 from moekit.backends.quantized_inputs import hidden_values, input_values
 from moekit.formats.weights import Weight
@@ -92,7 +92,7 @@ class NativeExperts:
         routes = tokens * top_k
         # All or one, since OpenMP ends the threads that a smaller team leaves out.
         is_large = routes * hidden * intermediate >= PARALLEL_FROM
-        team = torch.get_num_threads() if is_large and layer.parallel else 1
+        team = torch.get_num_threads() if is_large and layer.start_team else 1
         scratch = self._scratch_bytes(min(routes, layer.block_m))
         workspace, addresses = _carve(
             ends=8 * experts,
@@ -117,19 +117,22 @@ class NativeExperts:
             y_dtype=DTYPES.index(y.dtype),
             summed=y.dim() == 2,
             threads=team,
+            side_job=side_jobs.callback_address(),
             scratch_stride=scratch,
             **addresses,
         )
         if self._input_format is None:
             compiled.run(call, FIRST_HALF | SECOND_HALF)
-            return y
-        start = call.hidden - workspace.data_ptr()
-        rows = workspace[start : start + layer.hidden_stride * routes].view(torch.float32)
-        # Holes stay zero, so that they do not steer a scale that all routes share.
-        values = rows.view(routes, -1)[:, :intermediate].zero_()
-        compiled.run(call, FIRST_HALF)
-        values.copy_(hidden_values(self._layer, values))
-        compiled.run(call, SECOND_HALF)
+        else:
+            start = call.hidden - workspace.data_ptr()
+            rows = workspace[start : start + layer.hidden_stride * routes].view(torch.float32)
+            # Holes stay zero, so that they do not steer a scale that all routes share.
+            values = rows.view(routes, -1)[:, :intermediate].zero_()
+            compiled.run(call, FIRST_HALF)
+            values.copy_(hidden_values(self._layer, values))
+            compiled.run(call, SECOND_HALF)
+        if workspace.numel() <= KEPT_WORKSPACE:
+            _thread.workspace = workspace
         return y
 
     def _scratch_bytes(self, routes: int) -> int:
@@ -170,7 +173,7 @@ class _CompiledLayer:
             buffer_dtype=DTYPES.index(buffer_dtype),
             hidden_stride=_round_up(layer.intermediate_size, BLOCK_N) * buffer_dtype.itemsize,
             outputs_stride=_round_up(layer.hidden_size, BLOCK_N) * buffer_dtype.itemsize,
-            parallel=threads.parallel_address(),
+            **threads.team_functions(),
         )
         if (mapped := layer.expert_map) is not None:
             self.record.expert_map = mapped.data_ptr()
@@ -205,18 +208,21 @@ def _pipeline(target: InstructionSet) -> Callable[[CallRecord, int], None]:
 
 
 def _carve(**sizes: int) -> tuple[torch.Tensor, dict[str, int]]:
-    """Memory that is this thread's until its next call, and the address of each part."""
-    *offsets, total = itertools.accumulate(
-        (_round_up(size, CACHE_LINE) for size in sizes.values()), initial=0
-    )
-    workspace = getattr(_thread, "workspace", None)
+    """A workspace, and the address of each part."""
+    offsets, total = _offsets(tuple(sizes.values()))
+    # It is taken from the thread until the call ends, since a side job may run another layer.
+    workspace = vars(_thread).pop("workspace", None)
     if workspace is None or workspace.numel() < total:
         with torch.inference_mode(False):  # so that later calls can write it in any mode
             workspace = torch.empty(total, dtype=torch.uint8, device="cpu")
-        if total <= KEPT_WORKSPACE:
-            _thread.workspace = workspace
     start = workspace.data_ptr()
     return workspace, {name: start + offset for name, offset in zip(sizes, offsets, strict=True)}
+
+
+@functools.lru_cache(256)
+def _offsets(sizes: tuple[int, ...]) -> tuple[list[int], int]:
+    *offsets, total = itertools.accumulate((_round_up(one, CACHE_LINE) for one in sizes), initial=0)
+    return offsets, total
 
 
 def _round_up(size: int, multiple: int) -> int:

@@ -10,9 +10,18 @@ import torch
 _PAUSE_SOFT = 1  # omp_pause_soft
 
 
-def parallel_address() -> int:
-    """Of GOMP_parallel, which GNU's, LLVM's and Intel's runtimes all have. 0 without OpenMP."""
-    return ctypes.cast(_openmp("GOMP_parallel"), ctypes.c_void_p).value or 0
+def team_functions() -> dict[str, int]:
+    """The addresses that start and join a team, or none without OpenMP.
+
+    They are GNU's names, which LLVM's and Intel's runtimes also have.
+    """
+    found = {
+        "start_team": _openmp("GOMP_parallel_start"),
+        "join_team": _openmp("GOMP_parallel_end"),
+    }
+    if not all(found.values()):
+        return {}
+    return {name: ctypes.cast(one, ctypes.c_void_p).value or 0 for name, one in found.items()}
 
 
 def survive_forks() -> None:

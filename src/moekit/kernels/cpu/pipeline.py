@@ -71,11 +71,14 @@ def _on_every_thread(record: Value, stage: Callable[[Value], None]) -> None:
     this, layer = _records(record)
     for counter in ("next_thread", "next_task"):
         store(this.address_of(counter), constant(0))
-    for parallel in either(this.threads > 1):
-        if parallel:
-            call(layer.parallel, function(stage), record, this.threads, 0)
-        else:
-            call(function(stage), record)
+    with when(this.threads > 1):
+        call(layer.start_team, function(stage), record, this.threads)
+    if stage is not _combine:
+        with when(this.side_job > 0):
+            call(this.side_job)
+    call(function(stage), record)
+    with when(this.threads > 1):
+        call(layer.join_team)
 
 
 def _tasks(this: Fields, count: Value) -> Iterator[Value]:

@@ -57,7 +57,8 @@ class LayerRecord(ctypes.Structure):
         "buffer_dtype",  # of `hidden` and `outputs`: fp32 or bf16
         "hidden_stride",
         "outputs_stride",
-        "parallel",  # the address of OpenMP's GOMP_parallel
+        "start_team",  # the addresses of OpenMP's functions
+        "join_team",
     )
 
 
@@ -78,6 +79,7 @@ class CallRecord(ctypes.Structure):
         "y_dtype",
         "summed",  # whether `y` has a row for each token, or else for each slot
         "threads",
+        "side_job",  # 0, or a function for the calling thread, which then joins each GEMM late
         # The workspace.
         "ends",  # for each expert, where its routes end in `slots`
         "slots",  # sorted by expert, without holes
