@@ -15,6 +15,7 @@ from moekit.kernels.cpu.language import (
     I16,
     I32,
     I64,
+    concatenate,
     load,
     loop,
     size_of,
@@ -34,7 +35,7 @@ def hold_to(name, monkeypatch):
         wanted = dataclasses.replace(wanted, name=f"emulated {name}")
         target = compiler._target(isa.AVX2)
         monkeypatch.setattr(compiler, "_target", lambda _: target)
-        for function in (look_up, pair_to_bf16, dot_bf16):
+        for function in (look_up, look_up_bytes, pair_to_bf16, dot_bf16, dot_quads):
             monkeypatch.setattr(vectors, function.__name__, function)
         monkeypatch.setattr(amx, "tile_instruction", TileRegisters().run)
     monkeypatch.setattr(isa, "best", lambda: wanted)
@@ -52,6 +53,15 @@ def look_up(table, indexes):
         index = load(address, I8).to(I64) & table.lanes - 1
         store(address, load(entries + index * size, table.element))
     return load(result, table.element, table.lanes)
+
+
+def look_up_bytes(table, indexes):
+    return look_up(concatenate([table] * 4), indexes)
+
+
+def dot_quads(unsigned, signed, accumulator):
+    products = unsigned.to(I32, signed=False) * signed.to(I32)
+    return sum((products.shuffle(range(byte, 64, 4)) for byte in range(4)), accumulator)
 
 
 def pair_to_bf16(first, second):

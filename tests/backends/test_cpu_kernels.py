@@ -37,6 +37,7 @@ PATHS = {
     "generic": torch.float32,
     "AVX2": torch.float32,
     "AVX-512": torch.float32,
+    "AVX-512 VNNI": torch.float32,
     "AVX-512 BF16": torch.bfloat16,
     "AMX": torch.bfloat16,
 }
@@ -154,8 +155,9 @@ def test_batch_invariance(name, dtype, monkeypatch):
 
 @pytest.mark.parametrize("format", ["int4", "nvfp4"])
 @pytest.mark.parametrize("size", [1e-25, 1.0, 1e15])
-def test_the_integer_gemv_keeps_fp32s_precision_beside_outliers(format, size, monkeypatch):
-    hold_to("AVX2", monkeypatch)
+@pytest.mark.parametrize("name", ["AVX2", "AVX-512 VNNI"])
+def test_the_integer_gemv_keeps_fp32s_precision_beside_outliers(name, format, size, monkeypatch):
+    hold_to(name, monkeypatch)
     weights = random_weights(format=format, dtype=torch.float32, gated=False)
     x = random_rows(1, dtype=torch.float32) * size
     x[0, ::37] *= 1000

@@ -7,7 +7,7 @@ import torch
 
 from moekit.activation import activate
 from moekit.backends.cpu import side_jobs
-from moekit.backends.cpu.products import PIECE, Batch, Projection
+from moekit.backends.cpu.products import PIECE, Batch, TorchProjection
 from moekit.backends.interface import Description, Rows
 from moekit.backends.quantized_inputs import hidden_values, input_values
 from moekit.formats.gate_up import join_gate_up, split_gate_up
@@ -26,8 +26,8 @@ class TorchExperts:
         gate, up = description.gate, description.up
         joined, self._interleaved = join_gate_up(gate, up) or (None, False)
         inward = (gate, up) if joined is None else (joined,)
-        self._inward = [Projection(weight) for weight in inward if weight is not None]
-        self._down = Projection(description.down)
+        self._inward = [TorchProjection(weight) for weight in inward if weight is not None]
+        self._down = TorchProjection(description.down)
 
     def run(self, x: Rows, routing: Routing) -> torch.Tensor:
         side_jobs.run_all()

@@ -156,7 +156,7 @@ class _CompiledLayer:
         for name, (weight, bias) in _projections(layer).items():
             matrix = self._matrices[name] = matrices.record_of(weight, bias)
             encoding = matrices.encoding_of(weight)
-            gemv = IntegerGemv if target is isa.AVX2 and encoding.bits == 4 else Gemv
+            gemv = _gemv(target, encoding)
             matrix.gemv_pack, matrix.gemv = _product(target, gemv, encoding, False)
             matrix.gemm_pack, matrix.gemm = _product(target, gemm, encoding, bf16)
         buffer_dtype = torch.bfloat16 if bf16 else torch.float32
@@ -184,6 +184,11 @@ class _CompiledLayer:
 def _projections(layer: Description) -> dict[str, tuple[Weight, torch.Tensor | None]]:
     names = ("up", "down") if layer.gate is None else ("gate", "up", "down")
     return {name: (getattr(layer, name), getattr(layer, f"{name}_bias")) for name in names}
+
+
+def _gemv(target: InstructionSet, encoding: Encoding) -> type[Gemv]:
+    has_byte_products = target is isa.AVX2 or target.has("avx512vnni")
+    return IntegerGemv if has_byte_products and encoding.bits == 4 else Gemv
 
 
 @functools.cache

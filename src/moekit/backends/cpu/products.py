@@ -22,7 +22,7 @@ Batch = dict[int, int]
 _thread = threading.local()
 
 
-class Projection:
+class TorchProjection:
     def __init__(self, weight: Weight) -> None:
         self._weight = weight
         # Up to this many rows in the weight's own dtype are multiplied without widening.

@@ -23,10 +23,11 @@ class InstructionSet:
 GENERIC = InstructionSet("generic", 8, ())
 AVX2 = InstructionSet("AVX2", 8, ("avx2", "fma", "f16c", "bmi2"))
 AVX512 = InstructionSet("AVX-512", 16, (*AVX2.features, "avx512f", "avx512bw", "avx512vl"))
-AVX512_BF16 = InstructionSet("AVX-512 BF16", 16, (*AVX512.features, "avx512dq", "avx512bf16"))
+AVX512_VNNI = InstructionSet("AVX-512 VNNI", 16, (*AVX512.features, "avx512dq", "avx512vnni"))
+AVX512_BF16 = InstructionSet("AVX-512 BF16", 16, (*AVX512_VNNI.features, "avx512bf16"))
 AMX = InstructionSet("AMX", 16, (*AVX512_BF16.features, "amx-tile", "amx-bf16"))
 
-INSTRUCTION_SETS = (AMX, AVX512_BF16, AVX512, AVX2, GENERIC)
+INSTRUCTION_SETS = (AMX, AVX512_BF16, AVX512_VNNI, AVX512, AVX2, GENERIC)
 
 
 @functools.cache

@@ -36,11 +36,11 @@ def look_up(table: Value, indexes: Value) -> Value:
 
 
 def look_up_bytes(table: Value, indexes: Value) -> Value:
-    """`table[index]` for each of 32 bytes, in a table of 16."""
+    """`table[index]` for each byte of a vector, in a table of 16."""
     if instruction_set().has("avx2"):
-        return intrinsic(
-            "llvm.x86.avx2.pshuf.b", indexes.ir.type, concatenate([table] * 2), indexes
-        )
+        name = "llvm.x86.avx2.pshuf.b" if indexes.lanes == 32 else "llvm.x86.avx512.pshuf.b.512"
+        tables = concatenate([table] * (indexes.lanes // 16))
+        return intrinsic(name, indexes.ir.type, tables, indexes)
     # LLVM knows this pattern as one instruction, such as NEON's TBL.
     halves = indexes.split(16)
     return concatenate([vector_of([table[half[lane]] for lane in range(16)]) for half in halves])
@@ -82,6 +82,12 @@ def dot_bytes(unsigned: Value, signed: Value) -> Value:
 def dot_words(a: Value, b: Value) -> Value:
     """Likewise from 16-bit lanes to 32-bit ones."""
     return intrinsic("llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), a, b)
+
+
+def dot_quads(unsigned: Value, signed: Value, accumulator: Value) -> Value:
+    """Add the products of four neighbouring bytes to each 32-bit lane. It needs VNNI."""
+    operands = accumulator, unsigned.view(I32), signed.view(I32)
+    return intrinsic("llvm.x86.avx512.vpdpbusd.512", accumulator.ir.type, *operands)
 
 
 def sum_lanes(vectors: Sequence[Value]) -> Value:
