@@ -47,6 +47,18 @@ def tile_instruction(name: str, *registers: int, address: Value | None = None) -
     intrinsic(f"llvm.x86.{name}", VOID, *operands)
 
 
+class _NextBlock:
+    """Prefetches the next rows in address order, evenly over all passes through the current ones."""
+
+    def __init__(self, start: WeightRow, passes: Value) -> None:
+        self._address, self._size = Variable(start.data), STEP * start.encoding.bits // 8
+        self._advance = ceil_div(constant(self._size), passes)
+
+    def prefetch_step(self) -> None:
+        prefetch_bytes(self._address.value, self._size, level=2)
+        self._address.value += self._advance
+
+
 class AmxGemm(ProductKernel):
     def pack(
         self, values: Value, columns: Value, route: Value, routes: Value, packed: Value
@@ -75,10 +87,14 @@ class AmxGemm(ProductKernel):
         store(configuration, constant(_CONFIGURATION, I8))
         tile_instruction("ldtilecfg", address=configuration)
         self.prefetch_next_scales(fields, expert, first_row)
+        ahead = _NextBlock(
+            WeightRow(self.encoding, fields, expert, first_row + BLOCK_N),
+            passes=ceil_div(routes, 2 * SIDE),
+        )
         for route in loop(0, routes, 2 * SIDE):
             two_runs = routes - route > SIDE
             run = packed + route // SIDE * self._run_bytes(fields.columns)
-            self._accumulate(fields, expert, first_row, rows, run, two_runs)
+            self._accumulate(fields, expert, first_row, rows, run, two_runs, ahead)
             for tile in range(4):
                 tile_instruction("tilestored64", tile, address=results + tile * TILE_BYTES)
             for tile in loop(0, 4):
@@ -89,13 +105,18 @@ class AmxGemm(ProductKernel):
         tile_instruction("tilerelease")
 
     def _accumulate(
-        self, matrix: Fields, expert: Value, first_row: Value, rows: Value, run: Value, both: Value
+        self,
+        matrix: Fields,
+        expert: Value,
+        first_row: Value,
+        rows: Value,
+        run: Value,
+        both: Value,
+        ahead: _NextBlock,
     ) -> None:
         """Multiply one step while the next is decoded, so that AMX and the vector units overlap."""
         buffers, count = stack(2 * _DECODED_BYTES), ceil_div(matrix.columns, STEP)
         second_run = self._run_bytes(matrix.columns)
-        # The next block of rows is prefetched in the order of its addresses.
-        ahead = Variable(WeightRow(self.encoding, matrix, expert, first_row + BLOCK_N).data)
         for tile in range(4):
             tile_instruction("tilezero", tile)
         for step in loop(0, count + 1):
@@ -112,8 +133,7 @@ class AmxGemm(ProductKernel):
                             source = WeightRow(self.encoding, matrix, expert, first_row + row)
                             length = None if whole else matrix.columns - column
                             decoder = WeightStep(source, column, length)
-                            prefetch_bytes(ahead.value, decoder.size, level=2)
-                            ahead.value += decoder.size
+                            ahead.prefetch_step()
                             for index, vector in enumerate(decoder.bf16()):
                                 store(filling + (index * BLOCK_N + row) * ROW_BYTES, vector)
 
