@@ -18,6 +18,8 @@ import moekit
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TEXT = Path(__file__).parent.parent / "LICENSE"
 PREFILL_TOKENS = 256
+# One thread's CPU time is its time on an idle machine, so other processes do not disturb it.
+clock = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
 Block = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -85,9 +87,9 @@ def measure(
     for _ in range(rounds):
         for name, blocks in sides.items():
             for index, (block, x) in enumerate(zip(blocks, inputs, strict=True)):
-                start = time.perf_counter()
+                start = clock()
                 block(x)
-                fastest[name][index] = min(fastest[name][index], time.perf_counter() - start)
+                fastest[name][index] = min(fastest[name][index], clock() - start)
     return {name: 1000 * sum(times) for name, times in fastest.items()}
 
 

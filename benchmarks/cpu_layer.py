@@ -90,18 +90,22 @@ def routings(tokens: int, experts: int) -> list[moekit.Routing]:
 
 
 def measure(
-    sides: dict[str, Call], x: torch.Tensor, choices: list[moekit.Routing], seconds: float
+    sides: dict[str, Call],
+    x: torch.Tensor,
+    choices: list[moekit.Routing],
+    seconds: float,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, float]:
     """The median milliseconds of each side's best turn, of three."""
     medians: dict[str, list[float]] = {name: [] for name in sides}
     for _, (name, call) in itertools.product(range(3), sides.items()):
         time.sleep(0.1)  # for the last side's threads to stop spinning
         call(x, choices[-1])
-        times, end = [], time.perf_counter() + seconds / 3
+        times, end = [], clock() + seconds / 3
         for routing in itertools.cycle(choices):
-            start = time.perf_counter()
+            start = clock()
             call(x, routing)
-            times.append(time.perf_counter() - start)
+            times.append(clock() - start)
             if start > end:
                 break
         medians[name].append(1000 * statistics.median(times))
@@ -156,7 +160,9 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=1.0, help="for each figure")
     parser.add_argument("--kt-kernel", action="store_true", help="also time its int4 and int8")
     parser.add_argument("--gpu-experts", type=int, help="also time the layer with so many on a GPU")
+    parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
     arguments = parser.parse_args()
+    clock = time.process_time if arguments.cpu_time else time.perf_counter
     torch.set_num_threads(arguments.threads)
     torch.manual_seed(0)
     capability = torch.backends.cpu.get_cpu_capability()
@@ -178,7 +184,7 @@ def main() -> None:
             sides["offloaded"] = offloaded(experts, arguments.gpu_experts)
         for tokens in arguments.tokens:
             x = torch.randn(tokens, HIDDEN).bfloat16()
-            times = measure(sides, x, routings(tokens, count), arguments.seconds)
+            times = measure(sides, x, routings(tokens, count), arguments.seconds, clock)
             listed = ", ".join(f"{name} {found:.3f} ms" for name, found in times.items())
             print(f"{format}, {tokens} tokens: {listed}", flush=True)
 
