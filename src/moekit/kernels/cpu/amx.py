@@ -48,7 +48,7 @@ def tile_instruction(name: str, *registers: int, address: Value | None = None) -
 
 
 class _NextBlock:
-    """Prefetches the next rows in address order, evenly over all passes through the current ones."""
+    """Prefetches the next rows in address order, evenly over all passes through these."""
 
     def __init__(self, start: WeightRow, passes: Value) -> None:
         self._address, self._size = Variable(start.data), STEP * start.encoding.bits // 8

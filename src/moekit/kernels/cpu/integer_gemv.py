@@ -1,4 +1,4 @@
-"""The GEMV for 4-bit weights on AVX2 and VNNI, where decoding to fp32 takes longer than reading them.
+"""The GEMV for 4-bit weights on AVX2 and VNNI, where decoding to fp32 is slower than reading them.
 
 The codes stay bytes, four to a 32-bit lane. Eight neighbouring activations share a
 power-of-two unit, and each becomes a signed 22-bit integer in three digits of a byte. That is
