@@ -11,23 +11,38 @@ import pytest
 
 from tests.backends.gpu import ALONE
 from tests.integrations.installed import ROOT, write_moekit_metadata
+from tests.integrations.test_vllm_routing import RULES
+from tests.integrations.vllm_dialects import FORMATS
 
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM"),
 ]
 
-# Stock vLLM rounds activations to FP8 for FP8 weights, and keeps 16 bits for NVFP4 on Hopper.
-TOLERANCE = {"bf16": 1e-2, "fp8": 6e-2, "modelopt-nvfp4": 1e-2, "compressed-nvfp4": 1e-2}
+# By default vLLM rounds its activations' scales to powers of two. Its quantization errors are then
+# independent of moekit's, and the distance between the two is that of both together.
+EXACT_SCALES = {"VLLM_USE_DEEP_GEMM_E8M0": "0"}
 
 
-def run(folder, function, dialect, **variables):
+def tolerance(dialect):
+    """Stock vLLM quantizes the activations for these, and keeps 16 bits for the rest on Hopper."""
+    format = str(FORMATS[dialect])
+    return 6e-2 if format.startswith("fp8") or format == "int8" else 1e-2
+
+
+def distance(dialect):
+    """Two quantizations with different scales have independent errors, which add in squares."""
+    has_other_scales = str(FORMATS[dialect]) in ("fp8-tensor", "int8")
+    return tolerance(dialect) * (2**0.5 if has_other_scales else 1)
+
+
+def run(folder, *arguments, **variables):
     """The output goes to a file in `folder` as it comes, so it outlives a run that is killed."""
     paths = [write_moekit_metadata(folder), ROOT / "src", os.environ.get("PYTHONPATH", "")]
     environment = os.environ | variables | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
     del environment["PYTEST_CURRENT_TEST"]  # under which Humming chooses other kernels
-    command = [sys.executable, "-um", "tests.integrations.vllm_layers", function, dialect]
-    log = folder / f"{function}-{dialect}.log"
+    command = [sys.executable, "-um", "tests.integrations.vllm_on_gpu", *arguments]
+    log = folder / f"{'-'.join(arguments)}.log"
     with log.open("w") as file:
         done = subprocess.run(command, cwd=ROOT, env=environment, stdout=file, stderr=file)
     output = log.read_text()
@@ -38,23 +53,34 @@ def run(folder, function, dialect, **variables):
 
 def errors_of(folder, dialect, **variables):
     """Once each side is known to be right, and the plug-in's graph to equal its eager call."""
-    figures = run(folder, "compare_with_stock", dialect, **variables)
-    stock, plugged = figures["methods"]
-    assert plugged == f"Moekit{stock}"
-    errors = {label: list(each.values()) for label, each in figures["errors"].items()}
+    errors = run(folder, "compare_formats", dialect, **variables)
     assert errors["graph to eager"] == [0, 0]
     for error in errors["plug-in to fp32"] + errors["stock to fp32"]:
-        assert error < TOLERANCE[dialect]
+        assert error < tolerance(dialect)
+    assert errors["plug-in to fp32"][1] < 1e-2  # for one token it keeps 16-bit activations
     return errors
 
 
-@pytest.mark.parametrize("dialect", TOLERANCE)
+@pytest.mark.parametrize("dialect", FORMATS)
 def test_the_plugin_matches_stock_vllm_eagerly_and_from_a_graph(dialect, tmp_path):
-    # By default vLLM rounds its activations' scales to powers of two. Its rounding errors are then
-    # independent of moekit's, and the distance between the two is that of both together.
-    variables = {"VLLM_USE_DEEP_GEMM_E8M0": "0"} if dialect == "fp8" else {}
-    errors = errors_of(tmp_path, dialect, **variables)
-    assert all(error < TOLERANCE[dialect] for error in errors["plug-in to stock"])
+    errors = errors_of(tmp_path, dialect, **EXACT_SCALES)
+    assert all(error < distance(dialect) for error in errors["plug-in to stock"])
+
+
+@pytest.mark.parametrize("dialect", ["bf16", "fp8"])
+def test_both_modular_formats_match_stock_vllm_with_padding_rows(dialect, tmp_path):
+    errors = run(tmp_path, "compare_modular", dialect, **EXACT_SCALES)
+    assert all(error < tolerance(dialect) for error in errors["standard"] + errors["batched"])
+
+
+@pytest.mark.parametrize("rules", [list(RULES)[:3], list(RULES)[3:]], ids="+".join)
+def test_fused_routing_matches_vllms_routers(rules, tmp_path):
+    errors = run(tmp_path, "compare_rules", *rules)
+    assert all(error < 1e-2 for rule in rules for error in errors[rule])
+
+
+def test_the_routers_projection_matches_vllms(tmp_path):
+    assert all(error < 1e-2 for error in run(tmp_path, "compare_projections").values())
 
 
 def test_in_fp8_the_plugin_is_no_further_from_fp32_than_vllms_default(tmp_path):

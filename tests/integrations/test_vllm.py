@@ -1,41 +1,15 @@
 """The plug-in in vLLM's real layer and loader, on the CPU. It runs where vLLM is installed."""
 
-import importlib
-import importlib.util
 import logging
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 
 from moekit import Activation, MoEError, Routing
-from tests.integrations.installed import write_moekit_metadata
+from tests.integrations.vllm_dialects import FORMATS, quantization
 from tests.support import build, random_routing, relative_error
-
-pytestmark = pytest.mark.skipif(
-    not importlib.util.find_spec("vllm") or torch.cuda.is_available(),
-    reason="needs vLLM on its CPU platform",
-)
-DIALECTS = ["bf16", "fp8", "compressed-fp8", "modelopt-nvfp4", "compressed-nvfp4"]
-
-
-@pytest.fixture(scope="module")
-def vllm(tmp_path_factory):
-    """The helpers, once vLLM has found the plug-in through its entry point."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("VLLM_TARGET_DEVICE", "cpu")
-        patch.setenv("VLLM_HOST_IP", "127.0.0.1")
-        patch.setenv("MOEKIT_VLLM", "1")
-        patch.syspath_prepend(write_moekit_metadata(tmp_path_factory.mktemp("site")))
-        helpers = importlib.import_module("tests.integrations.vllm_layers")
-        # It prepares a whole engine for the CPU build, which this need not be.
-        patch.setattr("vllm.platforms.cpu.CpuPlatform.check_and_update_config", mock.Mock())
-        helpers.load_general_plugins()
-        yield helpers
-        from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
-
-        destroy_model_parallel()
-        destroy_distributed_environment()
 
 
 def error(vllm, layer, weights, *, size=1, **arguments):
@@ -44,10 +18,10 @@ def error(vllm, layer, weights, *, size=1, **arguments):
     routing.ids[0], routing.ids[1, 0] = -1, -1
     found = layer.experts.forward_modular(x, routing.weights, routing.ids)
     assert not found[0].any()
-    return relative_error(found, build("reference", weights, **arguments)(x, routing))
+    return relative_error(found, vllm.reference(layer.dialect, weights, **arguments)(x, routing))
 
 
-@pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.parametrize("dialect", FORMATS)
 def test_the_loader_fills_weights_that_moekit_runs_without_a_copy(vllm, dialect):
     weights = vllm.make_weights(dialect)
     layer = vllm.Layer(dialect).load(weights)
@@ -55,24 +29,92 @@ def test_the_loader_fills_weights_that_moekit_runs_without_a_copy(vllm, dialect)
     borrowed = layer.experts.quant_method._borrow(layer.experts)
     held = {one.untyped_storage().data_ptr() for one in layer.experts.parameters()}
     for name, tensor in borrowed.named_buffers():
-        assert tensor.untyped_storage().data_ptr() in held or name.endswith("global_scale")
+        assert tensor.untyped_storage().data_ptr() in held, name
 
 
-@pytest.mark.parametrize("dialect", ["modelopt-nvfp4", "compressed-nvfp4"])
-def test_gate_and_up_keep_their_own_global_scales(vllm, dialect):
+@pytest.mark.parametrize("dialect", ["gptq", "gptq-int8", "awq", "compressed-w8a16"])
+def test_converted_weights_stay_in_the_memory_that_the_loader_filled(vllm, dialect):
+    layer = vllm.Layer(dialect)
+    weights = [one for one in layer.experts.parameters() if one.nbytes > 2**18]
+    before = [(one.data_ptr(), one.nbytes) for one in weights]
+    layer.load(vllm.make_weights(dialect))
+    after = [(one.data_ptr(), one.nbytes) for one in layer.experts.parameters()]
+    assert len(before) == 2
+    assert [one for one in after if one[1] > 2**18] == before
+
+
+@pytest.mark.parametrize("dialect", FORMATS)
+def test_two_tensor_parallel_ranks_sum_to_the_layer(vllm, dialect):
+    # gpt-oss's loader gives the ranks five groups and four.
+    size = 288 if dialect == "gpt-oss" else vllm.INTERMEDIATE
+    weights, (x, logits) = vllm.make_weights(dialect, size), vllm.inputs(9)
+    ranks = [
+        vllm.Layer(dialect, intermediate=size, parallel={"tp_size": 2, "tp_rank": rank})
+        for rank in range(2)
+    ]
+    found = sum(layer.load(weights)(x, logits).float() for layer in ranks)
+    assert relative_error(found, vllm.exact(dialect, weights, x, logits)) < 1e-2
+
+
+@pytest.mark.parametrize(
+    ("dialect", "part"),
+    [
+        ("modelopt-nvfp4", "global_scale"),
+        ("compressed-nvfp4", "global_scale"),
+        ("fp8-tensor", "scale"),
+    ],
+)
+def test_gate_and_up_keep_their_own_scales(vllm, dialect, part):
     weights = vllm.make_weights(dialect)
-    weights["up"].global_scale.copy_(4 * weights["gate"].global_scale)
+    getattr(weights["up"], part).copy_(4 * getattr(weights["gate"], part))
     assert error(vllm, vllm.Layer(dialect).load(weights), weights) < 1e-2
 
 
-@pytest.mark.parametrize("dialect", DIALECTS)
-def test_a_second_load_reaches_the_tensors_that_a_graph_would_have_captured(vllm, dialect):
+def test_a_bias_that_gptq_loads_is_kept(vllm):
+    weights = vllm.make_weights("gptq", bias=True)
+    assert error(vllm, vllm.Layer("gptq", has_bias=True).load(weights), weights) < 1e-2
+
+
+@pytest.mark.parametrize("mode", ["layerwise", "direct"])
+@pytest.mark.parametrize(
+    "dialect",
+    [
+        *("bf16", "fp8", "fp8-tensor", "modelopt-nvfp4", "compressed-nvfp4", "compressed-w8a16"),
+        *("compressed-int4-asymmetric", "gptq", "awq", "gpt-oss"),
+    ],
+)
+def test_a_reload_reaches_the_tensors_that_a_graph_would_have_captured(vllm, dialect, mode):
+    from vllm.model_executor.model_loader.reload import direct, layerwise
+
     first, second = vllm.make_weights(dialect), vllm.make_weights(dialect)
-    layer = vllm.Layer(dialect).load(first)
-    error(vllm, layer, first)
-    layer.load(second).load(second)
-    with mock.patch.object(layer.experts.quant_method, "_borrow", side_effect=AssertionError):
+    layer = vllm.Layer(dialect)
+    model, method = torch.nn.ModuleList([layer.experts]), layer.experts.quant_method
+    if mode == "layerwise":
+        layerwise.record_metadata_for_reloading(model)
+    else:
+        direct.record_checkpoint_layout(model)
+    error(vllm, layer.load(first), first)
+    with layer.context():
+        if mode == "layerwise":
+            layerwise.initialize_layerwise_reload(model)
+            layer.fill(second)
+            layerwise.finalize_layerwise_processing(model, None)
+        else:
+            direct.begin_direct_reload(model)
+            layer.load(second)
+    with mock.patch.object(method, "_borrow", side_effect=AssertionError):
         assert error(vllm, layer, second) < 1e-2
+
+
+@pytest.mark.parametrize("dialect", FORMATS)
+def test_the_load_balancer_moves_all_of_an_expert(vllm, dialect):
+    weights = vllm.make_weights(dialect)
+    layer = vllm.Layer(dialect, enable_eplb=True, parallel={"enable_eplb": True}).load(weights)
+    error(vllm, layer, weights)
+    for rows in layer.experts.get_expert_weights():
+        rows.data.view(torch.uint8).copy_(rows.data.view(torch.uint8).roll(-1, 0))
+    moved = torch.arange(vllm.EXPERTS).roll(-1)
+    assert error(vllm, layer, weights, expert_map=moved) < 1e-2
 
 
 def test_a_parameter_that_vllm_replaces_is_followed(vllm):
@@ -114,7 +156,7 @@ def test_an_activations_parameters_are_not_dropped(vllm, settings, activation):
     assert error(vllm, layer, weights, size=10, activation=activation) < 1e-2
 
 
-def test_gpt_oss_rows_are_interleaved_and_biased(vllm):
+def test_swigluoai_rows_are_interleaved_and_biased(vllm):
     stored = vllm.make_weights("bf16", bias=True)
     layer = vllm.Layer("bf16", activation="swigluoai", has_bias=True).load(stored)
     weights = dict(stored)
@@ -166,20 +208,8 @@ def test_no_tokens(vllm):
     assert found.shape == (0, vllm.HIDDEN)
 
 
-@pytest.mark.parametrize(
-    ("dialect", "settings", "line"),
-    [
-        ("fp8", {}, "moekit runs the experts of Fp8MoEMethod (fp8-block)"),
-        ("fp8-tensor", {}, "of Fp8MoEMethod to vLLM: its format is not"),
-        (
-            "bf16",
-            {"activation": "gelu", "swiglu_limit": 3.0},
-            "to vLLM: activation 'gelu' takes no",
-        ),
-        ("fp8", {"activation": "swigluoai"}, "to vLLM: its quantized gate and up are interleaved"),
-    ],
-)
-def test_one_line_says_who_runs_the_experts(vllm, dialect, settings, line, caplog):
+def lines_for_two_layers(vllm, caplog, dialect, **settings):
+    """And whether the second layer's method is vLLM's own."""
     from vllm.logger import _print_info_once
 
     _print_info_once.cache_clear()
@@ -187,9 +217,84 @@ def test_one_line_says_who_runs_the_experts(vllm, dialect, settings, line, caplo
     with mock.patch.multiple(logger, handlers=[caplog.handler], propagate=False):
         with caplog.at_level(logging.INFO, "vllm.moekit"):
             layers = [vllm.Layer(dialect, **settings) for _ in range(2)]
-    assert sum(line in message for message in caplog.messages) == 1
-    method = type(layers[0].experts.quant_method)
-    assert method.__module__.startswith("vllm.") == ("to vLLM" in line)
+    is_stock = type(layers[1].experts.quant_method).__module__.startswith("vllm.")
+    return [one.message for one in caplog.records if one.name == logger.name], is_stock
+
+
+@pytest.mark.parametrize(
+    ("dialect", "what"),
+    [("fp8", "Fp8MoEMethod (fp8-block)"), ("gpt-oss", "GptOssMxfp4MoEMethod (mxfp4)")],
+)
+def test_one_line_says_that_moekit_runs_the_experts(vllm, caplog, dialect, what):
+    lines, is_stock = lines_for_two_layers(vllm, caplog, dialect)
+    assert lines == [f"moekit runs the experts of {what}"]
+    assert not is_stock
+
+
+def setting(section, **values):
+    return {"configure": lambda config: vars(getattr(config, section)).update(values)}
+
+
+_SPREAD = {"use_ep": True, "dp_size": 2, "ep_size": 2}
+_LEFT = [
+    ("moe-wna16", {}, "moekit does not read the weights of this method"),
+    ("compressed-int4-256", {}, "symmetric INT4 with a group size of 256"),
+    ("mxfp4", {"intermediate": 288, "parallel": {"tp_size": 2}}, "144 cuts a scale group"),
+    ("bf16", {"activation": "gelu", "swiglu_limit": 3.0}, "activation 'gelu' takes no"),
+    ("fp8", {"activation": "swigluoai"}, "its quantized gate and up are interleaved"),
+    ("bf16", {"backend": "triton"}, "--moe-backend is triton"),
+    ("bf16", setting("load_config", load_format="ipc_cache"), "--load-format ipc_cache"),
+    ("bf16", setting("kernel_config", monokernel=True), "the model's decode kernels"),
+    ("bf16", setting("parallel_config", enable_elastic_ep=True), "elastic expert parallelism"),
+    ("bf16", {"parallel": _SPREAD | {"all2all_backend": "moonep"}}, "backend is moonep"),
+]
+
+
+@pytest.mark.parametrize(("dialect", "settings", "reason"), _LEFT, ids=[one[2] for one in _LEFT])
+def test_one_line_says_why_vllm_runs_the_experts(vllm, caplog, dialect, settings, reason):
+    (line,), is_stock = lines_for_two_layers(vllm, caplog, dialect, **settings)
+    assert line.startswith("moekit leaves the experts of ") and reason in line
+    assert is_stock
+
+
+def test_a_models_own_class_of_experts_is_left_with_one_line(vllm, caplog):
+    from vllm.model_executor.layers.fused_moe import RoutedExperts
+
+    own = type("OwnExperts", (RoutedExperts,), {})
+    (line,), is_stock = lines_for_two_layers(vllm, caplog, "bf16", routed_experts_cls=own)
+    assert line.startswith("moekit leaves the experts of OwnExperts to vLLM")
+    assert is_stock
+
+
+def test_gpt_oss_in_a_format_that_its_loader_finds_by_the_methods_name_is_left(vllm, caplog):
+    config = quantization("compressed-int4")
+    (line,), is_stock = lines_for_two_layers(vllm, caplog, "gpt-oss", quant_config=config)
+    assert "gpt-oss's loader" in line and is_stock
+
+
+def test_a_strict_activation_scheme_is_obeyed(vllm, caplog, monkeypatch):
+    monkeypatch.setenv("VLLM_STRICT_QUANT_SCHEME", "1")
+    (line,), is_stock = lines_for_two_layers(vllm, caplog, "fp8")
+    assert "VLLM_STRICT_QUANT_SCHEME" in line and is_stock
+
+
+@pytest.mark.parametrize("is_blackwell", [False, True])
+def test_a_model_with_its_own_decode_kernels_is_left_where_it_uses_them(vllm, is_blackwell):
+    from moekit.integrations.vllm import limits
+
+    config = SimpleNamespace(
+        model_config=SimpleNamespace(architecture="FlintForCausalLM"),
+        kernel_config=SimpleNamespace(monokernel=False),
+    )
+    with mock.patch.object(limits, "current_platform") as platform:
+        platform.is_device_capability_family.return_value = is_blackwell
+        assert limits._decodes_on_its_own(config) == is_blackwell
+
+
+def test_models_compiled_with_and_without_the_plugin_are_cached_apart(vllm):
+    from vllm import envs
+
+    assert "MOEKIT_VLLM" in envs.compile_factors()
 
 
 def test_registering_twice_is_harmless(vllm):

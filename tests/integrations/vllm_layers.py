@@ -1,105 +1,59 @@
-"""vLLM's own MoE layer, filled by its own loader. Importing this imports vLLM.
-
-As a script, it compares the plug-in with stock vLLM on a GPU, and prints the figures as JSON.
-"""
+"""vLLM's own MoE layer, filled by its own loader. Importing this imports vLLM."""
 
 import contextlib
-import faulthandler
+import dataclasses
 import functools
-import json
-import os
-import sys
 import tempfile
-import time
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel
-from vllm.forward_context import set_forward_context
-from vllm.model_executor.custom_op import op_registry_oot
-from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
-from vllm.model_executor.layers.quantization import fp8, modelopt
-from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
+from vllm.forward_context import get_forward_context, set_forward_context
+from vllm.model_executor.layers.fused_moe import layer as factory
+from vllm.model_executor.layers.fused_moe.config import FusedMoEParallelConfig
+from vllm.model_executor.layers.fused_moe.prepare_finalize.batched import BatchedPrepareAndFinalize
+from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
+    MoEPrepareAndFinalizeNoDPEPModular,
+)
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.quantization.online.requantization import (
     skip_checkpoint_backend_selection,
 )
-from vllm.plugins import load_general_plugins
 from vllm.v1.worker.workspace import init_workspace_manager
 
 import moekit
-from tests.backends.gpu import compilations, host_microseconds
-from tests.support import random_rows, random_weights, relative_error
+from tests.integrations.vllm_dialects import FORMATS, checkpoint, gpt_oss_checkpoint, quantization
+from tests.support import build, random_rows, random_weights
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 EXPERTS, TOP_K, HIDDEN, INTERMEDIATE = 8, 2, 512, 256
 
-FORMATS = {
-    "bf16": None,
-    "fp8": "fp8-block",
-    "compressed-fp8": "fp8-block",
-    "modelopt-nvfp4": "nvfp4",
-    "compressed-nvfp4": "nvfp4",
-}
+
+def make_weights(dialect, intermediate=INTERMEDIATE, **keywords):
+    keywords.setdefault("bias", dialect.startswith("gpt-oss"))
+    sizes = (EXPERTS, HIDDEN, intermediate)
+    weights = random_weights(*sizes, format=FORMATS[dialect], device=DEVICE, **keywords)
+    if dialect in ("compressed-w8a16", "gptq-int8"):  # whose checkpoints have 16-bit scales
+        for name in ("gate", "up", "down"):
+            weights[name].scale.copy_(weights[name].scale.bfloat16())
+    return weights
 
 
-def quantization(dialect):
-    def compressed(layout, **scheme):
-        config = {"format": layout, "config_groups": {"all": {"targets": ["Linear"], **scheme}}}
-        return compressed_tensors.CompressedTensorsConfig.from_config(config)
-
-    eight, four = ({"num_bits": bits, "type": "float", "symmetric": True} for bits in (8, 4))
-    match dialect:
-        case "fp8":
-            return fp8.Fp8Config(weight_block_size=[128, 128])
-        case "fp8-tensor":
-            return fp8.Fp8Config()
-        case "compressed-fp8":
-            return compressed(
-                "float-quantized",
-                weights={**eight, "strategy": "block", "block_structure": [128, 128]},
-                input_activations={
-                    **eight,
-                    "strategy": "group",
-                    "group_size": 128,
-                    "dynamic": True,
-                },
-            )
-        case "modelopt-nvfp4":
-            return modelopt.ModelOptNvFp4Config("NVFP4", True)
-        case "compressed-nvfp4":
-            scheme = {**four, "strategy": "tensor_group", "group_size": 16}
-            return compressed("nvfp4-pack-quantized", weights=scheme)
+def reference(dialect, weights, **arguments):
+    if dialect.startswith("gpt-oss"):
+        arguments["activation"] = "swiglu-oai"
+    return build("reference", weights, **arguments)
 
 
-def checkpoint(dialect, weights):
-    """The names and tensors that a checkpoint of this dialect has for `Experts`' arguments."""
-    for name in ("gate", "up", "down"):
-        weight = weights[name]
-        match dialect:
-            case "bf16":
-                parts = {"weight": weight}
-            case "fp8":
-                parts = {"weight": weight.data, "weight_scale_inv": weight.scale}
-            case "compressed-fp8":
-                parts = {"weight": weight.data, "weight_scale": weight.scale}
-            case "modelopt-nvfp4":
-                parts = {"weight": weight.data, "weight_scale": weight.scale}
-                parts["weight_scale_2"] = weight.global_scale
-                parts["input_scale"] = torch.ones_like(weight.global_scale)
-            case "compressed-nvfp4":
-                parts = {"weight_packed": weight.data, "weight_scale": weight.scale}
-                parts["weight_global_scale"] = 1 / weight.global_scale[:, None]
-        if f"{name}_bias" in weights:
-            parts["bias"] = weights[f"{name}_bias"]
-        for suffix, stack in parts.items():
-            for expert, tensor in enumerate(stack):
-                yield f"{expert}.{name}_proj.{suffix}", tensor
+def exact(dialect, weights, x, logits):
+    """What a layer with the default router computes, in fp32."""
+    return moekit.MoE(moekit.Router(EXPERTS, TOP_K), reference(dialect, weights))(x, logits=logits)
 
 
-def make_weights(dialect, **keywords):
-    sizes = (EXPERTS, HIDDEN, INTERMEDIATE)
-    return random_weights(*sizes, format=FORMATS[dialect], device=DEVICE, **keywords)
+def inputs(tokens):
+    return random_rows(tokens, HIDDEN, device=DEVICE), torch.randn(tokens, EXPERTS, device=DEVICE)
 
 
 @functools.cache
@@ -112,135 +66,106 @@ def _start_one_rank():
 
 
 class Layer:
-    def __init__(self, dialect, *, backend="auto", max_tokens=1, **settings):
+    """`parallel` holds fields of `FusedMoEParallelConfig`. The other ranks do not exist."""
+
+    def __init__(
+        self,
+        dialect,
+        *,
+        backend="auto",
+        max_tokens=1,
+        intermediate=INTERMEDIATE,
+        parallel=None,
+        configure=lambda config: None,
+        gate=False,
+        **settings,
+    ):
         _start_one_rank()
         self.dialect, self.config = dialect, VllmConfig()
         self.config.kernel_config.moe_backend = backend
         self.config.scheduler_config.max_num_batched_tokens = max_tokens
+        configure(self.config)
+        alone = FusedMoEParallelConfig.make_no_parallel()
+        self.parallel = dataclasses.replace(alone, **parallel or {})
+        if dialect.startswith("gpt-oss"):
+            from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts
+
+            own = {"routed_experts_cls": GptOssRoutedExperts, "activation": "swigluoai"}
+            settings = {**own, "has_bias": True, **settings}
         # The GPU build of vLLM has no CPU kernels for its methods to choose from.
         choosing = contextlib.nullcontext if DEVICE == "cuda" else skip_checkpoint_backend_selection
-        with set_current_vllm_config(self.config), torch.device(DEVICE), choosing():
-            self.runner = FusedMoEFactory(
-                *(EXPERTS, TOP_K, HIDDEN, INTERMEDIATE),
+        as_rank = mock.patch.object(factory, "make_parallel_config", return_value=self.parallel)
+        with self.context(), choosing(), as_rank:
+            if gate:
+                settings["gate"] = GateLinear(HIDDEN, EXPERTS, params_dtype=torch.bfloat16)
+                settings["gate"].weight.normal_(0, HIDDEN**-0.5)
+            self.runner = factory.FusedMoEFactory(
+                *(EXPERTS, TOP_K, HIDDEN, intermediate),
                 params_dtype=torch.bfloat16,
-                quant_config=quantization(dialect),
                 prefix="model.layers.0.mlp.experts",
-                **settings,
+                **{"quant_config": quantization(dialect), **settings},
             )
         self.experts = self.runner.routed_experts
 
-    @torch.no_grad()
+    @contextlib.contextmanager
+    def context(self):
+        with set_current_vllm_config(self.config), torch.device(DEVICE), torch.no_grad():
+            yield
+
+    def fill(self, weights):
+        with self.context():
+            if self.dialect.startswith("gpt-oss"):
+                assert self._fill_as_gpt_oss(weights)
+            else:
+                assert list(self.runner.load_weights(checkpoint(self.dialect, weights)))
+
     def load(self, weights):
-        with set_current_vllm_config(self.config), torch.device(DEVICE):
-            assert list(self.runner.load_weights(checkpoint(self.dialect, weights)))
+        self.fill(weights)
+        with self.context():
             self.experts.quant_method.process_weights_after_loading(self.experts)
         return self
 
+    def _fill_as_gpt_oss(self, weights):
+        """The model's own `load_weights`, on a model that has nothing but these experts."""
+        from vllm.model_executor.models.gpt_oss import GptOssModel
+
+        model, modules = GptOssModel.__new__(GptOssModel), torch.nn.ModuleDict
+        torch.nn.Module.__init__(model)
+        model.layers = modules({"0": modules({"mlp": modules({"experts": self.runner})})})
+        model.parallel_config = self.config.parallel_config
+        model.config = SimpleNamespace(
+            num_local_experts=EXPERTS, intermediate_size=self.experts.moe_config.intermediate_size
+        )
+        if self.dialect == "gpt-oss":
+            model.config.quantization_config = {"quant_method": "mxfp4"}
+        rank = (self.parallel.tp_size, self.parallel.tp_rank)
+        with mock.patch.object(
+            FusedMoEParallelConfig, "flatten_tp_across_dp_and_pcp", return_value=rank
+        ):
+            return model.load_weights(gpt_oss_checkpoint(weights))
+
     @torch.no_grad()
-    def __call__(self, x, logits):
+    def __call__(self, x, logits, is_padding=None):
         with set_current_vllm_config(self.config), set_forward_context(None, self.config, len(x)):
+            get_forward_context().is_padding = is_padding
             return self.runner(x.clone(), logits)
 
 
-def inputs(tokens):
-    return random_rows(tokens, HIDDEN, device=DEVICE), torch.randn(tokens, EXPERTS, device=DEVICE)
+def behind_a_transport(dialect, weights, format, *, capacity=16, **settings):
+    """Both ranks of data with expert parallelism, whose outputs sum to the layer's.
 
-
-def _with_one_global_scale(weights):
-    """Stock vLLM would use the gate's for both."""
-    if (overall := getattr(weights["gate"], "global_scale", None)) is not None:
-        weights["up"].global_scale.copy_(overall)
-    return weights
-
-
-def _replayed(layer, x, logits):
-    """Captured on other tokens and another routing than it is replayed on."""
-    held, graph = inputs(len(x)), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        output = layer(*held)
-    held[0].copy_(x)
-    held[1].copy_(logits)
-    graph.replay()
-    return output.clone()
-
-
-def _switch_on():
-    os.environ["MOEKIT_VLLM"] = "1"
-    load_general_plugins()
-
-
-def _note(*words):
-    """So that a run that is cut short shows how far it came."""
-    print(f"{time.process_time():.0f} s of CPU:", *words, flush=True)
-
-
-def compare_with_stock(dialect):
-    weights = _with_one_global_scale(make_weights(dialect))
-    _switch_on()
-    plugged = Layer(dialect).load(weights)
-    _note("the plug-in's layer is loaded")
-    reference = moekit.Experts(**weights, options=moekit.Options(backend="reference"))
-    exact = moekit.MoE(moekit.Router(EXPERTS, TOP_K), reference)
-    # Several single tokens, since the rounding error of one is noisy.
-    batches = {"prefill": [inputs(300)], "decode": [inputs(1) for _ in range(16)]}
-
-    def outputs(call):
-        return {name: torch.cat([call(*one) for one in each]) for name, each in batches.items()}
-
-    errors = {}
-
-    def compare(label, found, expected):
-        errors[label] = {name: relative_error(found[name], expected[name]) for name in batches}
-        _note(label, errors[label])
-
-    eager, fp32 = outputs(plugged), outputs(lambda x, logits: exact(x, logits=logits))
-    compare("plug-in to fp32", eager, fp32)
-    compare("graph to eager", outputs(functools.partial(_replayed, plugged)), eager)
-    # Last, since Humming compiles its kernels, which can be slow.
-    backend = "humming" if "nvfp4" in dialect else "triton"
-    with mock.patch.dict(op_registry_oot, clear=True):
-        stock = Layer(dialect, backend=backend, max_tokens=2048)
-    _note("the stock layer is built")
-    theirs = outputs(stock.load(weights))
-    compare("stock to fp32", theirs, fp32)
-    compare("plug-in to stock", eager, theirs)
-    methods = [type(layer.experts.quant_method).__name__ for layer in (stock, plugged)]
-    return {"methods": methods, "errors": errors}
-
-
-def compiles_after_the_first_call(dialect):
-    _switch_on()
-    layer = Layer(dialect, max_tokens=12).load(make_weights(dialect))
-    with compilations() as first:
-        layer(*inputs(12))
-    with compilations() as later:
-        for tokens in range(1, 13):
-            layer(*inputs(tokens))
-    return {"first": len(first), "later": later}
-
-
-@torch.no_grad()
-def host_times(dialect):
-    """Microseconds from logits to output. vLLM enters its contexts once a step, so not in these."""
-    weights, (x, logits) = make_weights(dialect), inputs(1)
-
-    def in_vllm(layer):
-        with set_current_vllm_config(layer.config), set_forward_context(None, layer.config, 1):
-            return host_microseconds(lambda: layer.runner(x, logits))
-
-    stock = in_vllm(Layer(dialect, backend="triton").load(weights))
-    _switch_on()
-    own = moekit.MoE(moekit.Router(EXPERTS, TOP_K), moekit.Experts(**weights))
-    return {
-        "stock": stock,
-        "plugged": in_vllm(Layer(dialect).load(weights)),
-        "moekit": host_microseconds(lambda: own(x, logits=logits)),
-    }
-
-
-if __name__ == "__main__":
-    faulthandler.enable()
-    faulthandler.dump_traceback_later(150)  # shows where a slow run is, and lets it go on
-    _note("vLLM is imported")
-    torch.manual_seed(0)
-    print(json.dumps(globals()[sys.argv[1]](sys.argv[2])))
+    Their transports are those of vLLM's that send nothing, so each sees all the tokens.
+    """
+    layers = []
+    for rank in range(2):
+        transport = {
+            "standard": MoEPrepareAndFinalizeNoDPEPModular(),
+            "batched": BatchedPrepareAndFinalize(capacity, EXPERTS // 2, 1, rank),
+        }[format]
+        parallel = {"use_ep": True, "dp_size": 2, "dp_rank": rank, "ep_size": 2, "ep_rank": rank}
+        layers.append(Layer(dialect, parallel=parallel, **settings))
+        choice = "moekit.integrations.vllm.method.maybe_make_prepare_finalize"
+        with mock.patch(choice, return_value=transport):
+            layers[-1].load(weights)
+        assert layers[-1].experts.quant_method.moe_kernel.prepare_finalize is transport
+    return layers

@@ -1,0 +1,173 @@
+"""The plug-in beside stock vLLM on a GPU. `python -m` this with a function's name and arguments.
+
+It prints the figures as JSON.
+"""
+
+import faulthandler
+import functools
+import json
+import os
+import sys
+import time
+from unittest import mock
+
+import torch
+from vllm.config import set_current_vllm_config
+from vllm.forward_context import set_forward_context
+from vllm.plugins import load_general_plugins
+
+import moekit
+from moekit.experts import backend_of
+from tests.backends.gpu import compilations, host_microseconds
+from tests.integrations import vllm_layers
+from tests.integrations.test_vllm_routing import RULES, settings_of
+from tests.integrations.vllm_dialects import FORMATS
+from tests.integrations.vllm_layers import EXPERTS, TOP_K, Layer, inputs, make_weights
+from tests.support import relative_error
+
+
+def _stock(dialect, weights, **settings):
+    """The plug-in leaves a layer with a named backend alone."""
+    # Marlin, its only backend on Hopper, comes as PTX that needs a newer driver than CUDA 13.0's.
+    dialect = "mxfp4" if dialect == "compressed-mxfp4" else dialect
+    format = str(FORMATS[dialect])
+    in_triton = format in ("None", "int8") or format.startswith("fp8") or dialect == "gpt-oss"
+    layer = Layer(
+        dialect, backend="triton" if in_triton else "humming", max_tokens=2048, **settings
+    )
+    assert type(layer.experts.quant_method).__module__.startswith("vllm.")
+    return layer.load(weights)
+
+
+def _weights(dialect):
+    """Gate and up share a per-tensor or global scale, as stock vLLM would make them."""
+    weights = make_weights(dialect)
+    if part := {"nvfp4": "global_scale", "fp8-tensor": "scale"}.get(str(FORMATS[dialect])):
+        getattr(weights["up"], part).copy_(getattr(weights["gate"], part))
+    return weights
+
+
+def _replayed(layer, x, logits):
+    """Captured on other tokens and another routing than it is replayed on."""
+    held, graph = inputs(len(x)), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = layer(*held)
+    held[0].copy_(x)
+    held[1].copy_(logits)
+    graph.replay()
+    return output.clone()
+
+
+def _note(*words):
+    """So that a run that is cut short shows how far it came."""
+    print(f"{time.process_time():.0f} s of CPU:", *words, flush=True)
+
+
+def _batches():
+    # Several single tokens, since the quantization error of one is noisy.
+    return {"prefill": [inputs(300)], "decode": [inputs(1) for _ in range(16)]}
+
+
+def _outputs(call, batches):
+    return {name: torch.cat([call(*one) for one in each]) for name, each in batches.items()}
+
+
+def _errors(label, found, expected):
+    errors = [relative_error(found[name], expected[name]) for name in found]
+    _note(label, errors)
+    return {label: errors}
+
+
+def compare_formats(dialect):
+    weights, batches = _weights(dialect), _batches()
+    plugged = Layer(dialect).load(weights)
+    method = plugged.experts.quant_method
+    eager = _outputs(plugged, batches)
+    _note(*backend_of(method.experts(plugged.experts)).describe(TOP_K))
+    fp32 = _outputs(functools.partial(vllm_layers.exact, dialect, weights), batches)
+    replayed = _outputs(functools.partial(_replayed, plugged), batches)
+    errors = _errors("plug-in to fp32", eager, fp32) | _errors("graph to eager", replayed, eager)
+    # Last, since Humming compiles its kernels, which can be slow.
+    stock = _outputs(_stock(dialect, weights), batches)
+    return (
+        errors | _errors("stock to fp32", stock, fp32) | _errors("plug-in to stock", eager, stock)
+    )
+
+
+def compare_rules(*rules):
+    weights, batches, errors = make_weights("bf16"), _batches(), {}
+    for rule in rules:
+        settings = settings_of(vllm_layers, **RULES[rule])
+        plugged = Layer("bf16", **settings).load(weights)
+        assert plugged.runner._fusable_router(inputs(1)[1]) is not None
+        with torch.compiler.set_stance("force_eager"):
+            stock = _outputs(_stock("bf16", weights, **settings), batches)
+        errors |= _errors(rule, _outputs(plugged, batches), stock)
+    return errors
+
+
+def compare_projections():
+    """The runner holds the gate, as in most models. Past two tokens, vLLM routes."""
+    weights, errors = make_weights("bf16"), {}
+    plugged, stock = Layer("bf16", gate=True).load(weights), _stock("bf16", weights, gate=True)
+    stock.runner.gate.load_state_dict(plugged.runner.gate.state_dict())
+    plugged(*inputs(1))
+    for tokens in (1, 2, 5, 8):
+        x, logits = inputs(tokens)
+        is_padding = torch.zeros(tokens, dtype=torch.bool, device="cuda")
+        with mock.patch("torch.nn.functional.linear", side_effect=AssertionError):
+            found = plugged(x, logits, is_padding)
+        errors[tokens] = relative_error(found, stock(x, logits, is_padding))
+    return errors
+
+
+def compare_modular(dialect):
+    """vLLM's own router gives the padding rows no expert. They hold NaN."""
+    weights, (x, logits) = _weights(dialect), inputs(48)
+    is_padding = torch.arange(48, device="cuda") >= 41
+    stock, errors = _stock(dialect, weights)(x, logits, is_padding), {}
+    x[is_padding] = torch.nan
+    for format in ("standard", "batched"):
+        ranks = vllm_layers.behind_a_transport(dialect, weights, format, capacity=64)
+        found = sum(layer(x, logits, is_padding).float() for layer in ranks)
+        assert not found[is_padding].any()
+        errors |= _errors(format, {"rows": found[~is_padding]}, {"rows": stock[~is_padding]})
+    return errors
+
+
+def compiles_after_the_first_call(dialect):
+    layer = Layer(dialect, max_tokens=12).load(make_weights(dialect))
+    with compilations() as first:
+        layer(*inputs(12))
+    with compilations() as later:
+        for tokens in range(1, 13):
+            layer(*inputs(tokens))
+            layer(*inputs(tokens), torch.zeros(tokens, dtype=torch.bool, device="cuda"))
+    return {"first": len(first), "later": later}
+
+
+@torch.no_grad()
+def host_times(dialect):
+    """Microseconds from logits to output. vLLM enters its contexts once a step, so not in these."""
+    weights, (x, logits) = make_weights(dialect), inputs(1)
+
+    def in_vllm(layer):
+        with set_current_vllm_config(layer.config), set_forward_context(None, layer.config, 1):
+            return host_microseconds(lambda: layer.runner(x, logits))
+
+    own = moekit.MoE(moekit.Router(EXPERTS, TOP_K), moekit.Experts(**weights))
+    return {
+        "stock": in_vllm(_stock(dialect, weights)),
+        "plugged": in_vllm(Layer(dialect).load(weights)),
+        "moekit": host_microseconds(lambda: own(x, logits=logits)),
+    }
+
+
+if __name__ == "__main__":
+    faulthandler.enable()
+    faulthandler.dump_traceback_later(150)  # shows where a slow run is, and lets it go on
+    os.environ["MOEKIT_VLLM"] = "1"
+    load_general_plugins()
+    _note("vLLM is imported")
+    torch.manual_seed(0)
+    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))
