@@ -1,5 +1,7 @@
 """What `patch` keeps, frees and refuses."""
 
+import contextlib
+import functools
 import gc
 import weakref
 from unittest import mock
@@ -7,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from torch.nn import functional
 
 import moekit
 from moekit import MoEError
@@ -154,6 +157,44 @@ def test_what_the_user_changed_is_kept(change):
     assert relative_error(before, expected) > 1e-2
     assert relative_error(tiny.logits(moekit.patch(model)), expected) < 1e-4
     assert [layer.to_logits is not None for layer in layers(model)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("child", "method", "refusal"),
+    [
+        ("", "forward", None),
+        ("gate", "forward", None),
+        ("experts", "forward", "a forward of its own"),
+        ("experts", "_apply_gate", "none of moekit's activations"),
+    ],
+)
+def test_a_wrapper_on_a_class_is_kept_or_refused(child, method, refusal, monkeypatch):
+    model = tiny.tiny_model("olmoe")
+    before, kind = tiny.logits(model), type(tiny.blocks(model)[1].get_submodule(child))
+    usual = getattr(kind, method)
+    wrapper = functools.wraps(usual)(lambda module, x, *rest: usual(module, 2 * x, *rest))
+    monkeypatch.setattr(kind, method, wrapper)
+    expected = tiny.logits(model)
+    assert relative_error(before, expected) > 1e-2
+    with pytest.raises(MoEError, match=refusal) if refusal else contextlib.nullcontext():
+        moekit.patch(model)
+    assert relative_error(tiny.logits(model), expected) < 1e-4
+
+
+def test_a_gate_function_that_was_set_on_one_module_is_kept():
+    model = tiny.tiny_model("gpt-oss")
+    tiny.blocks(model)[1].experts._apply_gate = lambda x: functional.gelu(x[:, ::2]) * x[:, 1::2]
+    expected = tiny.logits(model)
+    assert relative_error(tiny.logits(moekit.patch(model)), expected) < 1e-4
+    assert [layer.experts.activation.kind for layer in layers(model)] == ["swiglu-oai", "gelu"]
+
+
+def test_a_limit_that_was_edited_in_one_layer_stays_in_that_layer():
+    model = tiny.tiny_model("gpt-oss")
+    tiny.blocks(model)[1].experts.limit = 0.5
+    expected = tiny.logits(model)
+    assert relative_error(tiny.logits(moekit.patch(model)), expected) < 1e-4
+    assert [layer.experts.activation.limit for layer in layers(model)] == [7, 0.5]
 
 
 def test_a_change_that_cannot_be_kept_is_refused():

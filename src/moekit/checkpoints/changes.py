@@ -1,6 +1,7 @@
 """What a user has changed in a live MoE block, and a fused layer would lose."""
 
 import copy
+import inspect
 from collections.abc import Collection
 from typing import Any
 
@@ -36,14 +37,28 @@ def find_change(
     return None
 
 
-def has_own_forward(module: torch.nn.Module) -> bool:
-    """Whether code from elsewhere has replaced the forward of the module or of its class."""
-    # accelerate's only moves tensors between devices, and keeps the one that it replaced.
-    own = vars(module).get("_old_forward" if "_hf_hook" in vars(module) else "forward")
-    forward = type(module).forward
-    if own is not None and getattr(own, "__func__", None) is not forward:
+def is_replaced(module: torch.nn.Module, method: str) -> bool:
+    """Whether code from elsewhere has replaced or wrapped a method, on the module or its class."""
+    # accelerate's forward only moves tensors between devices, and keeps the one that it replaced.
+    is_hooked = method == "forward" and "_hf_hook" in vars(module)
+    own = vars(module).get("_old_forward" if is_hooked else method)
+    function = getattr(type(module), method)
+    if own is not None and getattr(own, "__func__", None) is not function:
         return True
-    return forward.__module__ not in {kind.__module__ for kind in type(module).__mro__}
+    homes = {kind.__module__ for kind in type(module).__mro__}
+    while function is not None:
+        # `functools.wraps` copies a function's `__module__`, but not its globals.
+        home = getattr(function, "__globals__", {}).get("__name__", "")
+        if home not in homes and not home.startswith(("transformers.", "torch.")):
+            return True
+        function = getattr(function, "__wrapped__", None)
+    return False
+
+
+def _methods(module: torch.nn.Module) -> list[str]:
+    """Those that a forward pass may run: all that its class adds to `Module`'s."""
+    methods = inspect.getmembers_static(type(module), inspect.isfunction)
+    return ["forward", *(name for name, _ in methods if not hasattr(torch.nn.Module, name))]
 
 
 def _difference(module: torch.nn.Module, fresh: torch.nn.Module) -> str | None:
@@ -51,8 +66,9 @@ def _difference(module: torch.nn.Module, fresh: torch.nn.Module) -> str | None:
     # transformers' own hooks record router logits, which the layer does too.
     if any(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks):
         return "has a hook"
-    if has_own_forward(module):
-        return "has a forward of its own"
+    for method in _methods(module):
+        if is_replaced(module, method):
+            return f"has a {method} of its own"
     if type(module) is not type(fresh):
         is_quantized = type(module).__module__.startswith("transformers.integrations.")
         return None if is_quantized and is_experts(module) else f"is a {type(module).__name__}"

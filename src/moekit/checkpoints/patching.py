@@ -9,7 +9,7 @@ import torch
 
 from moekit.backends.selector import choose
 from moekit.checkpoints.architecture import Architecture
-from moekit.checkpoints.changes import find_change, has_own_forward, pristine
+from moekit.checkpoints.changes import find_change, is_replaced, pristine
 from moekit.checkpoints.config import JsonConfig
 from moekit.checkpoints.conversions import without_wrappers
 from moekit.checkpoints.dialects import find_dialect
@@ -63,7 +63,7 @@ def patch(
     host, format = transformers_model(model), weight_format(quantize)
     if any(isinstance(module, MoE) for module in model.modules()):
         raise MoEError("model already has moekit's layers; expected one that is not patched")
-    config = _live_config(host)
+    config = JsonConfig("the model's config", host.config.to_dict())
     sites = _find_sites(host, config)
     request = Request(
         device=torch.device("meta"),
@@ -94,13 +94,13 @@ def transformers_model(model: object) -> Any:
     raise MoEError(f"model is a {type(model).__name__}; expected a transformers model")
 
 
-def _live_config(model: Any) -> JsonConfig:
-    values = model.config.to_dict()
-    for module in model.modules():
-        # Some releases of transformers fix gpt-oss's constants in code, whatever its config says.
+def _with_constants(config: JsonConfig, fresh: torch.nn.Module) -> JsonConfig:
+    """Some releases of transformers fix gpt-oss's constants in code, whatever its config says."""
+    for module in fresh.modules():
         if type(module).__name__ == "GptOssExperts":
-            values |= {"swiglu_limit": module.limit, "swiglu_alpha": module.alpha}
-    return JsonConfig("the model's config", values)
+            constants = {"swiglu_limit": module.limit, "swiglu_alpha": module.alpha}
+            return JsonConfig(config.origin, {**config.values, **constants})
+    return config
 
 
 def _find_sites(host: Any, config: JsonConfig) -> list[_Site]:
@@ -117,7 +117,7 @@ def _find_sites(host: Any, config: JsonConfig) -> list[_Site]:
     if not fused and not modules:
         raise no_experts(host, config)
     for path, module in modules.items():
-        if has_own_forward(module):
+        if is_replaced(module, "forward"):
             raise MoEError(f"{path} has a forward of its own, which moekit's experts would drop")
     paths = by_layer(list(modules)) or dict(enumerate(modules))
     names = {index: without_wrappers(path) for index, path in paths.items()}
@@ -134,15 +134,15 @@ def _find_fusable(host: Any, config: JsonConfig) -> tuple[list[_Site], dict[str,
     if family is None or family.layout.call is None:
         return [], {}
     try:
-        architecture = describe(family, config)
+        with building(config):
+            fresh = pristine(host)
+        architecture = describe(family, _with_constants(config, fresh))
         for key, value in family.host_assumes.items():
             if architecture.rule[key] != value:
                 raise MoEError(
                     f"transformers routes with {key}={value!r}, whatever the config says"
                 )
         paths = find_blocks(host, architecture)
-        with building(config):
-            fresh = pristine(host)
     except MoEError as error:
         if not any(map(is_experts, host.modules())):
             raise
