@@ -83,6 +83,19 @@ def test_kimi_is_deepseek_under_another_name(model_type, tmp_path):
     assert relative_error(tiny.logits(moekit.load_model(tmp_path)), tiny.logits(model)) < 1e-4
 
 
+def test_minimax_m3_loads_whole_under_its_publisher_s_model_type(tmp_path):
+    model = shrunk.shrunk_model("minimax_m3_vl_text")
+    change_config(tiny.saved(model, tmp_path), model_type="minimax_m3")
+    assert relative_error(tiny.logits(moekit.load_model(tmp_path)), tiny.logits(model)) < 1e-4
+
+
+def test_a_limit_beyond_fp32_s_range_is_no_limit(tmp_path):
+    mamba = {"mamba_num_heads": 4, "mamba_head_dim": 32, "n_groups": 1, "ssm_state_size": 8}
+    model = tiny.tiny_model("nemotron-3", layers_block_type=["mamba", "moe"], **mamba)
+    change_config(tiny.saved(model, tmp_path), time_step_limit=[0.0, 1e308])
+    assert relative_error(tiny.logits(moekit.load_model(tmp_path)), tiny.logits(model)) < 1e-4
+
+
 def test_kimi_k3_matches_a_loop(tmp_path):
     """transformers lacks it. Its experts work in a latent space, and their sum is normalized."""
     config = {

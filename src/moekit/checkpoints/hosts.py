@@ -1,6 +1,7 @@
 """The transformers config and class for a checkpoint."""
 
 import json
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,6 +17,7 @@ _LANGUAGE_MODELS = {
     "kimi_k2": "deepseek_v3",
     "kimi_k25": "deepseek_v3",
     "deepseek_ref": "deepseek_v4",
+    "minimax_m3": "minimax_m3_vl_text",
 }
 # transformers knows fewer spellings of these, and would use its defaults in their place.
 _ALIASED_KEYS = (
@@ -86,8 +88,14 @@ def _host_config(stored: JsonConfig, vision: bool) -> Any:
         """transformers writes infinity and NaN, which JSON lacks, as objects."""
         return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry
 
+    def in_range(digits: str) -> float:
+        """Nemotron writes 1e308 for no limit, on which `torch.clamp` overflows."""
+        number = float(digits)
+        return number * math.inf if abs(number) > torch.finfo(torch.float32).max else number
+
     try:
-        values = json.loads(json.dumps(whole.without(*dropped)), object_hook=with_floats)
+        text_form = json.dumps(whole.without(*dropped))
+        values = json.loads(text_form, object_hook=with_floats, parse_float=in_range)
         if stored.get("tie_word_embeddings"):  # which a multimodal config may keep outside
             values["tie_word_embeddings"] = True
         config = transformers.AutoConfig.for_model(**values | {"model_type": model_type})
