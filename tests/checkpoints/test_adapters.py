@@ -1,6 +1,7 @@
 """LoRA adapters, against PEFT on transformers' own model."""
 
 import json
+from unittest import mock
 
 import peft
 import pytest
@@ -9,7 +10,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import moekit
-from moekit import MoEError
+from moekit import MoEError, cli
+from moekit.checkpoints import hub
 from moekit.checkpoints.lora import Factors, adapted_experts
 from moekit.parallel.share import Share
 from tests.checkpoints import shrunk, tiny, writers
@@ -204,3 +206,28 @@ def test_a_merged_adapter_cannot_be_switched_off_or_overwritten(folder):
             moekit.update_weights(model, state)
     with pytest.raises(MoEError, match="patch fixed the experts' adapter"), tuned.disable_adapter():
         assert relative_error(tiny.logits(tuned), expected) < 1e-4
+
+
+def test_an_adapter_in_the_checkpoint_s_folder_is_applied_as_from_pretrained_does(tmp_path):
+    model = tiny.tiny_model("olmoe")
+    adapted(model, tiny.saved(model, tmp_path))
+    expected = tiny.logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+    assert relative_error(tiny.logits(moekit.load_model(tmp_path)), expected) < 1e-4
+    with pytest.warns(UserWarning, match="only load_model applies"):
+        moekit.load_layer(tmp_path, 0)
+    (tmp_path / "config.json").unlink()
+    with pytest.raises(MoEError, match="is an adapter, with no model"):
+        moekit.load_model(tmp_path)
+
+
+def test_a_repository_s_adapter_is_not_applied_to_weights_that_may_have_it(tmp_path, monkeypatch):
+    merged = adapted(tiny.tiny_model("olmoe"), cache := tmp_path / "cache").merge_and_unload()
+    files = [path.name for path in tiny.saved(merged, cache).iterdir()]
+    monkeypatch.setattr(hub, "_snapshot", mock.Mock(return_value=cache))
+    monkeypatch.setattr(hub.Location, "list_files", mock.Mock(return_value=files))
+    with pytest.warns(UserWarning, match="taken to be merged"):
+        loaded = moekit.load_model("someone/model")
+    assert relative_error(tiny.logits(loaded), tiny.logits(merged)) < 1e-4
+    assert cli.run(["quantize", "someone/model", str(tmp_path / "out"), "--format", "int8"]) == 0
+    expected = tiny.logits(moekit.patch(merged, quantize="int8"))
+    assert relative_error(tiny.logits(moekit.load_model(tmp_path / "out")), expected) < 1e-4

@@ -18,7 +18,7 @@ from moekit.checkpoints.dialects.names import Expressions
 from moekit.checkpoints.hub import locate
 from moekit.checkpoints.lora import Factors, unstack_factors
 from moekit.checkpoints.refresh import Refresh
-from moekit.checkpoints.source import Source
+from moekit.checkpoints.source import ADAPTER_CONFIG, Source
 from moekit.errors import FLOAT_DTYPES, MoEError, require_shape, require_tensor
 from moekit.layer import MoE
 from moekit.quantized_linear import QuantizedLinear
@@ -123,7 +123,7 @@ def read_adapter(
 
 def _read_files(source: Source) -> tuple[JsonConfig, dict[str, torch.Tensor]]:
     location = locate(source)
-    config = read_config(location.folder / "adapter_config.json")
+    config = read_config(location.folder / ADAPTER_CONFIG)
     if config.text("peft_type") != "LORA":
         raise config.refusal("peft_type", "'LORA'")
     for key, value in config.values.items():

@@ -4,7 +4,7 @@ from fnmatch import fnmatch
 from pathlib import PurePosixPath
 
 from moekit.checkpoints.dialects import SIDE_FILES
-from moekit.checkpoints.source import Checkpoint
+from moekit.checkpoints.source import ADAPTER_CONFIG, Checkpoint
 
 # The unquantized weights in other forms, and a trainer's state.
 _OTHER_WEIGHTS = (
@@ -16,6 +16,8 @@ _OTHER_WEIGHTS = (
 def sort_companions(checkpoint: Checkpoint, files: list[str]) -> tuple[list[str], list[str]]:
     """Of `files`: those that a rewritten checkpoint keeps, and the other copies of its weights."""
     rewritten = {"config.json", *SIDE_FILES, *checkpoint.files}
+    if not checkpoint.has_adapter:
+        rewritten.add(ADAPTER_CONFIG)  # in the output's folder, it would be applied a second time
     paths = [PurePosixPath(file) for file in files if file not in rewritten]
     weights = {path for path in paths if any(fnmatch(path.name, one) for one in _OTHER_WEIGHTS)}
     # A subfolder that holds such weights is a checkpoint of its own.

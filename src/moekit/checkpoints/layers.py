@@ -1,6 +1,7 @@
 """`load_layer`, and the assembly of a layer from one block's tensors."""
 
 import copy
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -184,6 +185,11 @@ def load_layer(
         headers_only=place.type == "meta",
         needs_row=True,
     )
+    if model.tensors.has_adapter:
+        warnings.warn(
+            f"{model.tensors.name} also holds an adapter, which only load_model applies",
+            stacklevel=2,
+        )
     request = Request(
         device=place,
         dtype=choose_dtype(dtype, model, index),

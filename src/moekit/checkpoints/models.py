@@ -1,6 +1,7 @@
 """`load_model`: transformers builds all but the routed experts, which never exist unpacked."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,7 +21,7 @@ from moekit.checkpoints.generic import drop_weights, find_experts
 from moekit.checkpoints.hosts import building, find_host, one_line, skeleton
 from moekit.checkpoints.installing import find_blocks, guard, install, leave_gap
 from moekit.checkpoints.layers import Device, Model, Request, choose_dtype, weight_format
-from moekit.checkpoints.source import Source
+from moekit.checkpoints.source import ADAPTER_CONFIG, Source
 from moekit.errors import MoEError, require_instance
 from moekit.formats.format import Format
 from moekit.options import Options
@@ -60,7 +61,8 @@ def load_model(
     Quantized weights outside the routed experts are dequantized.
 
     Args:
-        adapter: the folder or hub id of a LoRA adapter that PEFT saved.
+        adapter: the folder or hub id of a LoRA adapter that PEFT saved. By default, one that lies
+            in the checkpoint's folder.
         vision: load a multimodal checkpoint whole, even if its language model can stand alone.
         attn_implementation, device_map: as for `from_pretrained`, but with no offloading.
     """
@@ -132,13 +134,22 @@ def build_model(
 
 def _adapter(model: Model, around: HostRequest) -> LoraAdapter:
     """It is read first, so that a wrong one is refused before the weights are."""
-    if around.adapter is None:
+    tensors, source = model.tensors, around.adapter
+    if source is None and tensors.has_adapter:
+        source = tensors.folder
+    if source is None:
+        if tensors.location.repository is not None and (tensors.folder / ADAPTER_CONFIG).exists():
+            warnings.warn(
+                f"{tensors.name} also holds an adapter, which is taken to be merged into its "
+                "weights; if it is not, pass it as adapter=",
+                stacklevel=4,
+            )
         return LoraAdapter()
     whole = skeleton(model.tensors.config, vision=around.vision)
     paths = _find_paths(whole, model)
     if model.architecture.layout.call is not None:
         paths = {index: f"{path}.experts" for index, path in paths.items()}
-    return read_adapter(around.adapter, whole, paths, model.architecture)
+    return read_adapter(source, whole, paths, model.architecture)
 
 
 def _find_paths(host: Any, model: Model) -> dict[int, str]:

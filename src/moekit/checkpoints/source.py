@@ -22,6 +22,7 @@ from moekit.errors import MoEError
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+ADAPTER_CONFIG = "adapter_config.json"
 # Reopening a file parses its whole header, so files stay mapped until this much has been read.
 _RELEASE_BYTES = 64 << 20
 # Prediction layers and other modalities. A flaw in them matters only to a caller who reads them.
@@ -67,6 +68,11 @@ class Checkpoint(Mapping[str, torch.Tensor]):
         self.name = os.fspath(source)
         if not os.path.exists(self.folder / "config.json"):
             self.location.refuse_gguf()
+            if os.path.exists(self.folder / ADAPTER_CONFIG):
+                raise MoEError(
+                    f"{self.name} is an adapter, with no model; "
+                    "expected its base model, as in load_model(base, adapter=...)"
+                )
         self.config = read_config(self.folder / "config.json")
         self._headers_only = headers_only
         self._open: dict[str, Any] = {}
@@ -141,6 +147,17 @@ class Checkpoint(Mapping[str, torch.Tensor]):
                 except MoEError as error:
                     warnings.warn(f"{error}. The language model does not need it", stacklevel=2)
                     self._relist(shard, set(), str(error))
+
+    @property
+    def has_adapter(self) -> bool:
+        """Whether a folder holds an adapter, which `from_pretrained` applies to its weights.
+
+        In a repository the weights may have it merged already: `from_pretrained` ignores them, and
+        takes the base model that the adapter names.
+        """
+        is_folder = self.location.repository is None
+        has_weights = any(self.folder.glob("adapter_model.*"))
+        return is_folder and has_weights and (self.folder / ADAPTER_CONFIG).exists()
 
     def release(self) -> None:
         """Unmap the files, so that the pages read so far stop counting as this process's memory."""
