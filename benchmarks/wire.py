@@ -15,6 +15,7 @@ from torch import distributed
 
 import moekit
 from moekit.parallel import Channel, open_transport
+from moekit.parallel.one_sided import SIGNAL_BYTES
 from moekit.parallel.peers import Peers, Pending
 from tests.parallel import interpreted
 from tests.parallel.world import World
@@ -66,7 +67,7 @@ def count(name: str, format: str | None, tokens: int, hidden: int = HIDDEN) -> t
         push_rows(rows, wanted, *rest)
 
     def signalling(*arguments: object) -> None:
-        sent.append(8 * (ranks - 1))
+        sent.append(SIGNAL_BYTES * (ranks - 1))
         signal(*arguments)
 
     torch.manual_seed(rank)

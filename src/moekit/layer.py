@@ -26,7 +26,7 @@ from moekit.parallel.placement import Placement
 from moekit.parallel.ranks import spread_over_ranks
 from moekit.parallel.settings import Parallel
 from moekit.parallel.share import Share
-from moekit.parallel.spread import MicroBatch, SharedExpertCall, Spread
+from moekit.parallel.spread import MicroBatch, SharedExpertCall, Spread, Surroundings
 from moekit.route_outputs import RouteTransform, transform_and_sum
 from moekit.router import Router, scores_of
 from moekit.routing import Routing, Scores, find_holes
@@ -294,7 +294,15 @@ class MoE(torch.nn.Module):
         micro_batches = [
             MicroBatch(rows, inputs, cast(Routing, routing)) for rows, inputs, routing, _ in batches
         ]
-        return self.spread.run(self.experts, micro_batches, routes=routes, shared=shared)
+        return self.spread.run(
+            self.experts, micro_batches, routes=routes, around=self._surroundings(), shared=shared
+        )
+
+    def _surroundings(self) -> Surroundings:
+        optional = ("shared", "shared_gate", "to_latent", "from_latent", "route_transform")
+        parts = {name: getattr(self, name) is not None for name in optional}
+        parts["shared_is_sharded"] = self.shared_is_sharded
+        return Surroundings(self.router, self.to_logits, parts)
 
     def _combine(
         self, batch: _RoutedBatch, routed: torch.Tensor, shared: torch.Tensor | None
@@ -343,7 +351,8 @@ class MoE(torch.nn.Module):
                 if spread is None:
                     route_and_run(experts, rows, scores_of(router, logits, token_ids))
             if spread is not None:  # holes, which count as no expert's load
-                spread.run(experts, [MicroBatch(rows, rows, holes)], routes=routes)
+                batches, around = [MicroBatch(rows, rows, holes)], self._surroundings()
+                spread.run(experts, batches, routes=routes, around=around, warming_up=True)
                 return
             for routing in usual_routings(ids, dtype):
                 (experts.routes if routes else experts.forward)(rows, routing)
@@ -414,6 +423,11 @@ class MoE(torch.nn.Module):
         if self.spread is None:
             raise MoEError(f"{method} needs parallel or gpu_experts; all experts are in one place")
         return self.spread
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if self.spread is not None:  # before any child is overwritten
+            self.spread.require_own_state(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def update_weights(self, named_tensors: NamedTensors) -> None:
         """Overwrite weights in place, so that captured graphs stay valid.

@@ -288,3 +288,10 @@ class ElasticBuffer(_Group):
         tokens = call.handle.tokens
         total = self.add(call.x[: len(tokens)], tokens, call.handle)
         return total, None, EventOverlap(*(total,) * call.async_with_compute_stream)
+
+
+# What stands in for DeepEP's kernels.
+CALLS = [
+    *((Buffer, name) for name in ("low_latency_dispatch", "low_latency_combine")),
+    *((ElasticBuffer, name) for name in ("dispatch", "combine")),
+]

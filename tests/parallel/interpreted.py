@@ -33,8 +33,15 @@ class Interpreted(OneSided):
         from moekit.kernels import exchange
 
         mend_once()
-        # The interpreter cannot read the GPU's clock.
+
+        def publish(address, flag, stamp):
+            pointer = address.to(tl.pointer_type(tl.int64))
+            tl.store(pointer + 1, stamp)
+            tl.atomic_xchg(pointer, flag, sem="release")
+
+        # The interpreter can neither read the GPU's clock nor run PTX.
         exchange._nanoseconds = lambda: tl.full([], time.monotonic_ns(), tl.int64)
+        exchange._publish = publish
         with tempfile.NamedTemporaryFile() as file:
             file.truncate(size)
             paths = self.peers.gather_objects(file.name, self.channel.device)

@@ -2,13 +2,15 @@
 
 import os
 import time
+from unittest import mock
 
 import pytest
 import torch
 from torch import distributed
 
 from moekit import MoEError, Parallel, PeerLostError, Routing
-from moekit.parallel import Channel, open_transport
+from moekit.parallel import Channel, one_sided, open_transport
+from moekit.parallel.peers import Peers
 from tests.parallel import deepep_double, interpreted
 from tests.parallel.cases import (
     COLLECTIVE_TRANSPORTS,
@@ -158,6 +160,25 @@ def test_a_failure_in_deepep_is_final_and_close_returns(dispatch):
 @pytest.mark.parametrize("layout", ["low-latency", interpreted.NAME, *DEEP_EP_TRANSPORTS])
 def test_close_returns_when_a_peer_went_silent_after_the_last_call(layout, tmp_path):
     assert World(2).run(closing_alone, layout, tmp_path / "closed", may_die=[1]) == [None, DIED]
+
+
+def forbidden_ipc():
+    def refuse(handle, device):
+        if distributed.get_rank():
+            raise RuntimeError("pidfd_getfd: Operation not permitted")
+
+    sizes = {"slots": 1, "hidden": 8, "top_k": 1, "dtype": torch.float32, "device": "cpu"}
+    channel = Channel(group=distributed.group.WORLD, **sizes)
+    with (
+        mock.patch.object(one_sided.reductions, "reduce_tensor", return_value=(None, ())),
+        mock.patch.object(one_sided, "_open", refuse),
+        pytest.raises(MoEError, match=r"on rank 1: pidfd_getfd.* expandable_segments"),
+    ):
+        one_sided.OneSided(channel, Peers(channel.group, 30))
+
+
+def test_ipc_that_a_container_forbids_names_expandable_segments_on_every_rank(worlds):
+    worlds[2].run(forbidden_ipc)
 
 
 def disagreeing():

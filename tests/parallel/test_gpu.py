@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import distributed
 
-from moekit import MoEError, PeerLostError, Routing
+from moekit import MoEError, Parallel, PeerLostError, Routing
 from moekit.parallel import to_slabs
 from tests.parallel.cases import assert_close, over_world, pair, tokens
 from tests.parallel.world import World
@@ -117,6 +117,41 @@ def over_capacity_in_a_graph(dispatch):
     spread.check()
     del replay
     spread.close()
+
+
+def out_of_step_in_a_graph(dispatch):
+    parallel, rank = over_world(dispatch, max_tokens=CAPACITY), distributed.get_rank()
+    (whole, first), (_, second), x = layers(parallel), layers(parallel), rows(8)
+    for layer in (first, second):
+        layer(x)
+    replays = [captured(layer, x) for layer in (first, second)]
+    assert replays[rank](x).isnan().all()
+    with pytest.raises(MoEError, match="out of step"):
+        first.check()
+    assert_close(replays[1](x), whole(x), TOLERANCE)
+    second.check()
+    del replays
+    first.close()
+    second.close()
+
+
+def test_one_sided_notices_ranks_out_of_step_inside_a_graph(cards):
+    cards["shared"].run(out_of_step_in_a_graph, "one-sided")
+
+
+def summed_over_nccl():
+    for batch_invariant in (False, True):
+        parallel = Parallel(tensor_group=distributed.group.WORLD)
+        whole, spread = layers(parallel, options={"batch_invariant": batch_invariant})
+        spread(x := rows(8))
+        with no_host_sync():
+            spread(x)
+        assert_close(captured(spread, x)(rows(8, 1)), whole(rows(8, 1)), TOLERANCE)
+        spread.check()
+
+
+def test_the_tensor_parallel_sum_and_its_stamps_need_no_host_sync(cards):
+    cards["nccl"].run(summed_over_nccl)
 
 
 def fp8_on_the_wire(dispatch):

@@ -40,7 +40,7 @@ def assembly(arch):
     with mock.patch.object(triton.JITFunction, "run", compile_only):
         exchange.push_rows(rows, wanted, numbers, lost, 2**33)
         exchange.push_rows(torch.zeros(8, 3600, dtype=torch.int32), wanted, numbers, lost, 512)
-        exchange.signal(numbers, numbers, lost, 8, 3)
+        exchange.signal(numbers, numbers, lost, torch.zeros(2, dtype=torch.int32), 16, 3)
         exchange.wait(numbers, numbers, lost, 60.0)
         exchange.wait(numbers, numbers, lost, 0.5)
         exchange.sum_rows(rows[0], numbers[None], None)
@@ -52,7 +52,8 @@ def check_assembly():
     for arch in (80, 90, 100):
         outputs, packets, signal, *waits, _, _ = assembly(arch)
         assert "st.global.v4" in outputs and "st.global.v4" in packets
-        assert "atom.global.sys.release.exch.b64" in signal
+        # Its one atomic counts the epoch, in local memory: PCIe usually has none for a peer's.
+        assert "st.release.sys.global.b64" in signal and signal.count("atom.") == 1
         for wait in waits:
             assert wait.count("ld.global.sys.acquire") == 2 and wait.count("%globaltimer") >= 2
 

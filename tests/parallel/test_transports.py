@@ -83,10 +83,10 @@ def test_holes_add_nothing_and_repeated_ids_add_up(worlds, dispatch):
 @pytest.mark.parametrize(
     ("dispatch", "once_a_rank", "control"),
     [
-        ("all-gather", False, (24, 0)),
+        ("all-gather", False, (36, 0)),
         ("low-latency", False, (0, 0)),
         ("all-to-all", True, (48, 0)),
-        ("one-sided", True, (24, 24)),
+        ("one-sided", True, (48, 48)),
     ],
 )
 def test_bytes_on_the_wire_are_the_documented_ones(worlds, dispatch, once_a_rank, control):

@@ -1,9 +1,10 @@
 """Writing rows straight into peers' memory, signalling with flags, and summing what returns.
 
 `addresses` is an int64 tensor of each rank's buffer, as this process maps it; offsets are bytes.
-A flag is `epoch << COUNT_BITS | count`. Epochs are counted on the device, so that a graph can
-replay them, and only grow, so that no flag is ever reset. `lost` is 0, or 1 + the rank that was
-given up on: from then on this rank writes no rows, waits for nobody and signals only `GAVE_UP`.
+A flag is `epoch << COUNT_BITS | count`, and the next 8 bytes are its sender's stamp. Epochs are
+counted on the device, so that a graph can replay them, and only grow, so that no flag is ever
+reset. `lost` is 0, or 1 + the rank that was given up on: from then on this rank writes no rows,
+waits for nobody and signals only `GAVE_UP`.
 """
 
 import torch
@@ -19,6 +20,19 @@ BLOCK = 1024
 @triton.jit
 def _nanoseconds() -> tl.tensor:
     return tl.extra.cuda.globaltimer()
+
+
+@triton.jit
+def _publish(address: tl.tensor, flag: tl.tensor, stamp: tl.tensor) -> None:
+    """Store the stamp, and then release the flag. PCIe usually lacks atomics on peers' memory."""
+    tl.inline_asm_elementwise(
+        "st.global.b64 [$1 + 8], $3; st.release.sys.global.b64 [$1], $2; mov.b32 $0, 0;",
+        "=r,l,l,l",
+        [address, flag, stamp],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
 
 
 @triton.jit(do_not_specialize=["wanted_stride"])
@@ -46,14 +60,18 @@ def _push_rows(
 
 @triton.jit(do_not_specialize=["offset", "count"])
 def _signal(
-    addresses: tl.tensor, epochs: tl.tensor, lost: tl.tensor, offset: int, count: int
+    addresses: tl.tensor,
+    epochs: tl.tensor,
+    lost: tl.tensor,
+    stamp: tl.tensor,
+    offset: int,
+    count: int,
 ) -> None:
     peer = tl.program_id(0)
     epoch = tl.atomic_add(epochs + peer, 1) + 1
     value = tl.where(tl.load(lost) == 0, epoch << COUNT_BITS | count, GAVE_UP)
-    flag = (tl.load(addresses + peer) + offset).to(tl.pointer_type(tl.int64))
     # The rows were written by an earlier kernel of this stream, which the release also covers.
-    tl.atomic_xchg(flag, value, sem="release", scope="sys")
+    _publish(tl.load(addresses + peer) + offset, value, tl.load(stamp))
 
 
 @triton.jit(do_not_specialize=["patience"])
@@ -64,9 +82,9 @@ def _wait(
     wanted = tl.load(epochs + peer) << COUNT_BITS
     sound = tl.load(lost) == 0
     deadline = _nanoseconds() + patience
-    flag = tl.atomic_add(flags + peer, 0, sem="acquire", scope="sys")
+    flag = tl.atomic_add(flags + 2 * peer, 0, sem="acquire", scope="sys")
     while (flag < wanted) & sound & (_nanoseconds() < deadline):
-        flag = tl.atomic_add(flags + peer, 0, sem="acquire", scope="sys")
+        flag = tl.atomic_add(flags + 2 * peer, 0, sem="acquire", scope="sys")
     arrived = (flag >= wanted) & (flag != GAVE_UP)
     tl.store(lost, peer + 1, sound & (arrived == 0))
     tl.store(counts + peer, tl.where(arrived, flag & LARGEST_COUNT, 0))
@@ -118,19 +136,24 @@ def push_rows(
 
 
 def signal(
-    addresses: torch.Tensor, epochs: torch.Tensor, lost: torch.Tensor, offset: int, count: int
+    addresses: torch.Tensor,
+    epochs: torch.Tensor,
+    lost: torch.Tensor,
+    stamp: torch.Tensor,
+    offset: int,
+    count: int,
 ) -> None:
     """Begin the next epoch, and raise the flag at `offset` in every peer's buffer."""
-    count = min(count, LARGEST_COUNT.value)
+    count, stamp = min(count, LARGEST_COUNT.value), stamp.view(torch.int64)
     with torch.cuda.device_of(lost):
-        _signal[(len(addresses),)](addresses, epochs, lost, offset, count, num_warps=1)
+        _signal[(len(addresses),)](addresses, epochs, lost, stamp, offset, count, num_warps=1)
 
 
 def wait(
     flags: torch.Tensor, epochs: torch.Tensor, lost: torch.Tensor, timeout: float
 ) -> torch.Tensor:
-    """Hold the stream until `[ranks]` flags reach this epoch, and give their counts."""
-    counts, patience = torch.empty_like(flags), int(min(timeout, 1e9) * 1e9)
+    """Hold the stream until `[ranks, 2]` flags reach this epoch, and give their counts."""
+    counts, patience = flags.new_empty(len(flags)), int(min(timeout, 1e9) * 1e9)
     with torch.cuda.device_of(lost):
         _wait[(len(flags),)](flags, epochs, lost, counts, patience, num_warps=1)
     return counts

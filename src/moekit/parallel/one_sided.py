@@ -20,6 +20,12 @@ from moekit.errors import MoEError, PeerLostError
 from moekit.parallel.peers import Peers
 from moekit.parallel.transport import Batch, Channel, Exchange, Transport, padded_places
 
+SIGNAL_BYTES = 16  # an int64 flag, and the sender's stamp
+_EXPANDABLE_SEGMENTS = (
+    ". With expandable_segments, torch shares memory by a system call that containers usually "
+    "forbid; remove it from PYTORCH_ALLOC_CONF and PYTORCH_CUDA_ALLOC_CONF, or allow SYS_PTRACE"
+)
+
 
 class OneSided(Transport):
     name = "one-sided"
@@ -36,8 +42,8 @@ class OneSided(Transport):
         ranks, capacity, device = peers.size, channel.max_tokens, channel.device
         # Bytes for each sender. Rows start on 16-byte boundaries, so that copies are vectorised.
         parts = {
-            "sent": 8,
-            "returned": 8,
+            "sent": SIGNAL_BYTES,
+            "returned": SIGNAL_BYTES,
             "packets": capacity * self.wire.width,
             "outputs": _round_up(capacity, 8) * channel.hidden * channel.dtype.itemsize,
         }
@@ -52,8 +58,8 @@ class OneSided(Transport):
             for (name, part), start in zip(parts.items(), starts, strict=True):
                 self._offsets[name] = start + peers.rank * part
                 sections[name] = self._buffers[peers.rank][start : start + ranks * part]
-            self._sent = sections["sent"].view(torch.int64)
-            self._returned = sections["returned"].view(torch.int64)
+            self._sent = sections["sent"].view(torch.int64).view(ranks, 2)
+            self._returned = sections["returned"].view(torch.int64).view(ranks, 2)
             self._packets = sections["packets"].view(-1, self.wire.width).fill_(0xFF)
             self._outputs = sections["outputs"].view(channel.dtype).view(-1, channel.hidden)
         self._addresses = torch.tensor([one.data_ptr() for one in self._buffers], device=device)
@@ -86,7 +92,10 @@ class OneSided(Transport):
             failure = str(error)
         for rank, reason in enumerate(peers.gather_objects(failure, device)):
             if reason is not None:
-                raise MoEError(f"one-sided needs CUDA IPC, which failed on rank {rank}: {reason}")
+                raise MoEError(
+                    f"one-sided needs CUDA IPC, which failed on rank {rank}: {reason}"
+                    f"{_EXPANDABLE_SEGMENTS if 'pidfd' in reason else ''}"
+                )
         return buffers
 
     def exchange(self, batch: Batch) -> Exchange:
@@ -96,7 +105,8 @@ class OneSided(Transport):
             exchange.push_rows(rows, wanted, self._addresses, self._lost, self._offsets[section])
 
         def signal(flag: str, count: int) -> None:
-            exchange.signal(self._addresses, self._epochs, self._lost, self._offsets[flag], count)
+            offset = self._offsets[flag]
+            exchange.signal(self._addresses, self._epochs, self._lost, batch.stamp, offset, count)
 
         def wait(flags: torch.Tensor) -> torch.Tensor:
             return exchange.wait(flags, self._epochs, self._lost, self.channel.timeout)
@@ -108,6 +118,7 @@ class OneSided(Transport):
         yield None
 
         self.note_tokens(wait(self._sent))
+        self.note_stamps(self._sent.view(torch.int32)[:, 2:])
         rows, routing = self.unpack(self._packets, self.likely_routes(batch))
         outputs = yield rows, routing
         wanted = (routing.ids >= 0).any(1).view(self.peers.size, -1)
@@ -129,7 +140,7 @@ class OneSided(Transport):
                 f"rank {self.peers.rank} of {self.peers.size} lost a peer: rank {lost - 1} died, "
                 f"gave up or did not answer within the timeout of {self.channel.timeout:g} s"
             )
-        self._check_capacity()
+        self._raise_flagged()
 
     def close(self) -> None:
         if self.channel.device.type == "cuda":

@@ -13,10 +13,35 @@ from moekit.errors import MoEError, PeerLostError
 
 # Waits for a collective that has started, and gives its result.
 Pending = Callable[[], torch.Tensor]
+# By the name that an error gives each. A dictionary's name is the first words of its entries'.
+Settings = dict[str, object]
 
 
 def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def first_difference(everyone: Sequence[Settings]) -> str | None:
+    """Words for the first setting that a rank does not have in common with rank 0."""
+    first, *others = map(_flattened, everyone)
+    for rank, theirs in enumerate(others, 1):
+        for name in first | theirs:
+            if first.get(name) != theirs.get(name):
+                return (
+                    f"{name} is {first.get(name)} on rank 0 and {theirs.get(name)} on rank {rank}; "
+                    "expected the same on every rank of the group"
+                )
+    return None
+
+
+def _flattened(settings: Settings) -> Settings:
+    flat: Settings = {}
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            flat |= {f"{name} {key}": one for key, one in value.items()}
+        else:
+            flat[name] = value
+    return flat
 
 
 class Peers:
@@ -30,7 +55,12 @@ class Peers:
         backends = distributed.get_backend_config(group)
         self._has_cpu = "cpu:" in backends
         self._has_nccl = "nccl" in backends
+        self._stages_gpu_tensors = "cuda:gloo" in backends
         self._failure: str | None = None
+
+    def syncs_for(self, device: torch.device) -> bool:
+        """Whether a collective copies this device's tensors through the host."""
+        return device.type == "cuda" and self._stages_gpu_tensors
 
     def all_to_all(
         self, rows: torch.Tensor, sending: Sequence[int] = (), receiving: Sequence[int] = ()
@@ -62,16 +92,10 @@ class Peers:
         padded = torch.frombuffer(data.ljust(max(sizes)), dtype=torch.uint8).to(device)
         return [pickle.loads(row.numpy().tobytes()) for row in self.read(self.all_gather(padded)())]
 
-    def agree(self, settings: dict[str, object], device: torch.device) -> None:
+    def agree(self, settings: Settings, device: torch.device) -> None:
         """Refuse on every rank what would otherwise crash a collective or mix up its rows."""
-        everyone = self.gather_objects(settings, device)
-        for rank, theirs in enumerate(everyone):
-            for name, first in everyone[0].items():
-                if theirs.get(name) != first:
-                    raise MoEError(
-                        f"{name} is {first} on rank 0 and {theirs.get(name)} on rank {rank}; "
-                        "expected the same on every rank of the group"
-                    )
+        if fault := first_difference(self.gather_objects(settings, device)):
+            raise MoEError(fault)
 
     def read(self, tensor: torch.Tensor) -> torch.Tensor:
         """`tensor` on the host."""

@@ -19,9 +19,10 @@ from moekit.experts import (
 )
 from moekit.formats.format import Format, as_format
 from moekit.formats.tensors import has_tensor_scale
+from moekit.parallel import agreement
 from moekit.parallel.eplb import plan_placement
 from moekit.parallel.moves import keep_slots, move_experts
-from moekit.parallel.peers import Peers
+from moekit.parallel.peers import Peers, Settings, is_capturing
 from moekit.parallel.placement import Directory, Placement, as_placement
 from moekit.parallel.registry import Key, transport_named
 from moekit.parallel.settings import Parallel
@@ -31,7 +32,8 @@ from moekit.parallel.share import (
     cut_experts,
     cut_update,
 )
-from moekit.parallel.spread import Spread, Steps
+from moekit.parallel.spread import MicroBatch, Spread, Steps, Surroundings
+from moekit.parallel.tensor_sum import sum_over_ranks
 from moekit.parallel.transport import Channel, Transport
 from moekit.parallel.wire import wire_format
 from moekit.routing import Routing
@@ -64,9 +66,13 @@ class Ranks(Spread):
         self._placement = parallel._first_placement(share.whole_experts)
         self._directory: Directory | None = None
         self._transports: dict[Hashable, tuple[Key, Transport]] = {}
+        self._number = next(parallel._pool.layer_numbers)
+        self._agreement: agreement.Agreement | None = None
+        self._values_agree = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_directory": None, "_transports": {}}
+        unset = {"_directory": None, "_agreement": None, "_values_agree": False}
+        return {**super().__getstate__(), **unset, "_transports": {}}
 
     @property
     def _expert_peers(self) -> Peers | None:
@@ -75,6 +81,36 @@ class Ranks(Spread):
     @property
     def _tensor_peers(self) -> Peers | None:
         return self.parallel._peers(self.parallel.tensor_group)
+
+    def require_agreement(
+        self,
+        experts: Experts,
+        around: Surroundings,
+        batches: Sequence[MicroBatch],
+        *,
+        warming_up: bool,
+    ) -> None:
+        share, device = self.share, self.device(experts)
+        groups = agreement.Groups(self._expert_peers, self._tensor_peers)
+        settings = agreement.settings_of(experts, share, around)
+        settings["check_tokens"] = self.parallel.check_tokens
+        if self._agreement is None:
+            column: Settings = {
+                "the slice of the intermediate size": share.intermediate,
+                "the use of down_bias": experts._buffers["down_bias"] is not None,
+            }
+            self._agreement = agreement.Agreement(
+                self._number, groups, settings, column, self._placement, device
+            )
+        self._agreement.follow(settings, device)
+        if not self._values_agree and not is_capturing(device):
+            checksums = agreement.checksums_of(experts, around)
+            fault = agreement.find_difference([(peers, checksums) for peers in groups], device)
+            if fault and not warming_up:  # an engine may warm up before it has loaded the weights
+                raise MoEError(fault)
+            self._values_agree = not fault
+        if self.parallel.check_tokens and groups.tensor is not None:
+            agreement.require_same_tokens(groups, batches, self.num_experts)
 
     def steps(
         self, experts: Experts, rows: torch.Tensor, routing: Routing, *, routes: bool, lane: int
@@ -88,7 +124,7 @@ class Ranks(Spread):
             return run_experts(experts, rows, routing, routes=routes)
 
         transport = self._transport(experts, routing.ids.shape[1], rows.dtype, routes, lane)
-        assert self._directory is not None
+        assert self._directory is not None and self._agreement is not None
         ids = self._directory.locate(
             self.load.add(routing.ids),
             self._expert_peers.rank,
@@ -98,7 +134,8 @@ class Ranks(Spread):
         if routes:  # so that any transport brings them back unsummed
             rows, routing = routes_as_tokens(experts, rows, routing)
         scale = self._static_scale(experts, transport.channel.format)
-        handle = transport.dispatch(rows, routing, static_scale=scale)
+        stamp = self._agreement.stamps[0]
+        handle = transport.dispatch(rows, routing, static_scale=scale, stamp=stamp)
         yield
         received, local = handle.wait()
         if self.share.idle:
@@ -115,20 +152,10 @@ class Ranks(Spread):
         peers = self._tensor_peers
         if peers is None:
             return partial
-        if partial.is_cpu:  # where the check costs no sync, and a mismatch would crash gloo
-            counts = peers.all_gather(torch.tensor(len(partial)))().tolist()
-            if len(set(counts)) > 1:
-                raise MoEError(
-                    f"the tensor group's ranks passed {counts} tokens; expected the same"
-                )
-        if not partial.numel():
-            return partial
-        if experts.options.batch_invariant:
-            # A ring adds in an order that depends on a value's position in the batch.
-            parts = peers.all_gather(partial)().float().unbind()
-            return sum(parts[1:], parts[0]).to(partial.dtype)
-        wide = partial.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        return peers.all_reduce(wide)().to(partial.dtype)
+        assert self._agreement is not None
+        check = self.parallel._pool.stamp_check(peers, partial.device)
+        stamp, in_order = self._agreement.stamps[1], experts.options.batch_invariant
+        return sum_over_ranks(partial, stamp, peers, check, in_order=in_order)
 
     def _key(
         self, experts: Experts, top_k: int, dtype: torch.dtype, routes: bool, lane: int
@@ -159,7 +186,10 @@ class Ranks(Spread):
         call = (self.parallel._dispatch(), experts.options, device, top_k, dtype, routes, lane)
         if call not in self._transports:
             key = self._key(experts, top_k, dtype, routes, lane)
-            settings: dict[str, object] = {"placement": self._placement}
+            settings: Settings = {
+                agreement.LAYER_NUMBER: self._number,
+                "placement": self._placement,
+            }
             self._transports[call] = key, self.parallel._pool.acquire(key, settings)
         if self._directory is None or self._directory.device != device:
             self._directory = Directory(self._placement, self.num_experts, device)
@@ -211,7 +241,8 @@ class Ranks(Spread):
             )
             placement = keep_slots(old, planned)
         new = as_placement(placement, old, self.num_experts)
-        peers.agree({"the old placement": old, "placement": new}, device)
+        layer: Settings = {agreement.LAYER_NUMBER: self._number}
+        peers.agree(layer | {"the old placement": old, "placement": new}, device)
         with standard_layout(experts):
             move_experts(list(per_expert_buffers(experts).values()), old, new, peers)
         self._adopt(new)
@@ -223,6 +254,8 @@ class Ranks(Spread):
             self.share = dataclasses.replace(self.share, experts=held)
         if self._directory is not None:
             self._directory.write(placement)
+        if self._agreement is not None:
+            self._agreement.place(placement)
 
     def get_extra_state(self) -> torch.Tensor:
         """Saved weights mean nothing without the order that they are in."""
@@ -230,8 +263,29 @@ class Ranks(Spread):
         return torch.tensor([held + (-1,) * (slots - len(held)) for held in self._placement])
 
     def set_extra_state(self, state: torch.Tensor) -> None:
+        self._adopt(self._saved_placement(state))
+
+    def _saved_placement(self, state: torch.Tensor) -> Placement:
         given = [[expert for expert in held if expert >= 0] for held in state.tolist()]
-        self._adopt(as_placement(given, self._placement, self.num_experts))
+        return as_placement(given, self._placement, self.num_experts)
+
+    def require_own_state(self, state: dict[str, Any], prefix: str) -> None:
+        if any(name.startswith((f"{prefix}experts.", f"{prefix}spread.")) for name in state):
+            name = f"{prefix}spread.position"
+            self.parallel._position(self.share).require_saved_here(name, state.get(name))
+        if (order := state.get(f"{prefix}spread._extra_state")) is not None:
+            self._saved_placement(order)
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        # A tensor and not metadata, so that safetensors keeps it.
+        destination[f"{prefix}position"] = torch.tensor(self.parallel._position(self.share))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        others = {name: one for name, one in state_dict.items() if name != f"{prefix}position"}
+        super()._load_from_state_dict(others, prefix, *rest)
 
     def cut(self, experts: Experts, buffer: str, whole: torch.Tensor) -> dict[str, torch.Tensor]:
         if buffer == "down_bias" and not self.share.down_bias:
@@ -285,9 +339,11 @@ class Ranks(Spread):
         return total + rows * each + experts.workspace_bytes(rows, slots)
 
     def check(self, experts: Experts) -> None:
-        if self._tensor_peers is not None:
-            self._tensor_peers.settle(self.device(experts))
         faults = []
+        if (peers := self._tensor_peers) is not None:
+            peers.settle(device := self.device(experts))
+            if (mismatch := self.parallel._pool.stamp_check(peers, device).fault()) is not None:
+                faults.append(mismatch)
         for _, transport in self._transports.values():
             try:
                 transport.check()  # which clears its flag, so none may be skipped

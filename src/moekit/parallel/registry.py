@@ -2,7 +2,9 @@
 
 import collections
 import dataclasses
+import itertools
 
+import torch
 from torch import distributed
 
 from moekit.errors import MoEError, require_choice, require_instance
@@ -13,7 +15,8 @@ from moekit.parallel.deepep.high_throughput import DeepEpHighThroughput
 from moekit.parallel.deepep.low_latency import DeepEpLowLatency
 from moekit.parallel.low_latency import LowLatency
 from moekit.parallel.one_sided import OneSided
-from moekit.parallel.peers import Peers, is_capturing
+from moekit.parallel.peers import Peers, Settings, is_capturing
+from moekit.parallel.stamps import StampCheck
 from moekit.parallel.transport import Channel, Transport
 
 TRANSPORTS: dict[str, type[Transport]] = {
@@ -56,13 +59,21 @@ class Pool:
         self._peers: dict[distributed.ProcessGroup, Peers] = {}
         self._open: dict[Key, Transport] = {}
         self._users: collections.Counter[Key] = collections.Counter()
+        self._stamp_checks: dict[tuple[Peers, torch.device], StampCheck] = {}
+        self.layer_numbers = itertools.count()
 
     def peers(self, group: distributed.ProcessGroup, timeout: float) -> Peers:
         if group not in self._peers:
             self._peers[group] = Peers(group, timeout)
         return self._peers[group]
 
-    def acquire(self, key: Key, settings: dict[str, object]) -> Transport:
+    def stamp_check(self, peers: Peers, device: torch.device) -> StampCheck:
+        """For a group that has no transport. Layers share it, so checking one checks all."""
+        if (peers, device) not in self._stamp_checks:
+            self._stamp_checks[peers, device] = StampCheck(peers.size, device)
+        return self._stamp_checks[peers, device]
+
+    def acquire(self, key: Key, settings: Settings) -> Transport:
         """A collective. The ranks must agree on `key` and `settings`."""
         name, channel, _ = key
         kind = transport_named(name)

@@ -18,6 +18,7 @@ from moekit.errors import (
 from moekit.formats.format import Format
 from moekit.parallel.peers import Peers
 from moekit.parallel.placement import Placement, deal, first_placement
+from moekit.parallel.position import Position
 from moekit.parallel.registry import Pool, transport_named
 from moekit.parallel.share import Share
 from moekit.parallel.wire import wire_format
@@ -45,6 +46,8 @@ class Parallel:
             "fp8-group32", "mxfp8", "nvfp4", "int8-token" or a `Format`. "auto" uses the experts'
             named `input_format` where that changes no result, and otherwise "none".
         transport_options: what the chosen transport takes, such as DeepEP's `allow_mnnvl`.
+        check_tokens: for debugging: refuse a call in which the tensor group's ranks pass different
+            tokens or routings. It costs a host sync.
     """
 
     expert_group: distributed.ProcessGroup | None = None
@@ -57,6 +60,7 @@ class Parallel:
     ranks_per_node: int | None = None
     wire_format: Format | str = "auto"
     transport_options: Mapping[str, Any] = field(default_factory=dict)
+    check_tokens: bool = False
     _pool: Pool = field(init=False, repr=False, default_factory=Pool)
     _overrides: list[str] = field(init=False, repr=False, default_factory=list)
 
@@ -69,12 +73,13 @@ class Parallel:
             wire_format(self.wire_format)
         require_instance("transport_options", self.transport_options, Mapping)
         transport_named(self.dispatch).require_options(self.transport_options)
+        require_instance("check_tokens", self.check_tokens, bool)
         self._check_groups()
         if self.spare_slots and self.expert_group is None:
             raise MoEError(f"spare_slots is {self.spare_slots}, but expert_group is None")
         if self.ranks_per_node is not None:
             require_integer("ranks_per_node", self.ranks_per_node)
-            if (ranks := _position(self.expert_group)[1]) % self.ranks_per_node:
+            if (ranks := _rank_and_size(self.expert_group)[1]) % self.ranks_per_node:
                 raise MoEError(
                     f"ranks_per_node is {self.ranks_per_node}; "
                     f"expected it to divide the expert group's {ranks} ranks"
@@ -111,11 +116,15 @@ class Parallel:
     def _peers(self, group: distributed.ProcessGroup | None) -> Peers | None:
         return None if group is None else self._pool.peers(group, self.timeout)
 
+    def _position(self, share: Share) -> Position:
+        expert, tensor = map(_rank_and_size, (self.expert_group, self.tensor_group))
+        return Position(*expert, *tensor, share.intermediate.start)
+
     def _dispatch(self) -> str:
         return self._overrides[-1] if self._overrides else self.dispatch
 
     def _first_placement(self, num_experts: int) -> Placement:
-        ranks = _position(self.expert_group)[1]
+        ranks = _rank_and_size(self.expert_group)[1]
         return first_placement(self.placement, num_experts, ranks, self.spare_slots)
 
     def _share(self, num_experts: int, intermediate: int, alignment: int) -> Share:
@@ -123,13 +132,13 @@ class Parallel:
 
         A loader reads only that, and builds `MoE(..., parallel=self, _share=share)` from it.
         """
-        rank, ranks = _position(self.tensor_group)
+        rank, ranks = _rank_and_size(self.tensor_group)
         if intermediate >= 4 * ranks * math.lcm(alignment, TILE):
             alignment = math.lcm(alignment, TILE)
         units = deal(-(-intermediate // alignment), ranks)
         start = sum(units[:rank]) * alignment if units[rank] else 0
         stop = min(start + max(units[rank], 1) * alignment, intermediate)
-        held = self._first_placement(num_experts)[_position(self.expert_group)[0]]
+        held = self._first_placement(num_experts)[_rank_and_size(self.expert_group)[0]]
         return Share(
             experts=held or (0,),
             intermediate=slice(start, stop),
@@ -140,5 +149,5 @@ class Parallel:
         )
 
 
-def _position(group: distributed.ProcessGroup | None) -> tuple[int, int]:
+def _rank_and_size(group: distributed.ProcessGroup | None) -> tuple[int, int]:
     return (0, 1) if group is None else (group.rank(), group.size())

@@ -100,7 +100,7 @@ def cut_experts(
 
 
 def cut_update(experts: Experts, share: Share, name: str, tensor: torch.Tensor) -> torch.Tensor:
-    """The part of `tensor` that belongs in buffer `name`. It may be whole, or already cut."""
+    """The part of the whole `tensor` that belongs in buffer `name`."""
     held = per_expert_buffers(experts).get(name)
     if held is None or not isinstance(tensor, torch.Tensor):
         return tensor
@@ -110,11 +110,10 @@ def cut_update(experts: Experts, share: Share, name: str, tensor: torch.Tensor) 
         whole[dimension] = -(-share.whole_intermediate // unit)
         start = share.intermediate.start // unit
         span[dimension] = slice(start, start + held.shape[dimension])
-    if list(tensor.shape) == whole:
-        return _select(tensor[tuple(span)], share.experts, tensor.device)
-    if tensor.shape != held.shape:
+    if list(tensor.shape) != whole:
+        # A share's shape does not say which experts or channels it holds.
         raise MoEError(f"{name} has shape {list(tensor.shape)}; expected the whole {whole}")
-    return tensor
+    return _select(tensor[tuple(span)], share.experts, tensor.device)
 
 
 def _cut_of(experts: Experts, name: str) -> tuple[int, int | None]:

@@ -29,6 +29,14 @@ class SharedExpertCall(NamedTuple):
     adds_directly: bool  # nothing transforms the routed output before the two are added
 
 
+class Surroundings(NamedTuple):
+    """What else in the layer decides its result."""
+
+    router: Any
+    to_logits: object
+    parts: dict[str, bool]  # whether it has each optional one
+
+
 class Spread(torch.nn.Module, abc.ABC):
     """The layer owns the local `Experts`, which it may swap, so methods are handed them."""
 
@@ -43,7 +51,9 @@ class Spread(torch.nn.Module, abc.ABC):
         batches: Sequence[MicroBatch],
         *,
         routes: bool,
+        around: Surroundings,
         shared: SharedExpertCall | None = None,
+        warming_up: bool = False,
     ) -> list[tuple[torch.Tensor, torch.Tensor | None]]:
         """Each batch's routed output and its shared expert's, unless that is already added.
 
@@ -51,6 +61,8 @@ class Spread(torch.nn.Module, abc.ABC):
         """
         for batch in batches:  # before anything is sent
             self.require_call(experts, batch.inputs, batch.routing)
+        if batches:
+            self.require_agreement(experts, around, batches, warming_up=warming_up)
         results = finish(
             [self._run(experts, batch, routes, shared, lane) for lane, batch in enumerate(batches)]
         )
@@ -90,6 +102,16 @@ class Spread(torch.nn.Module, abc.ABC):
         It yields at least once.
         """
 
+    def require_agreement(
+        self,
+        experts: Experts,
+        around: Surroundings,
+        batches: Sequence[MicroBatch],
+        *,
+        warming_up: bool,
+    ) -> None:
+        """Refuse a layer, or a call, that differs between ranks."""
+
     def total(self, experts: Experts, partial: torch.Tensor) -> torch.Tensor:
         """The sum over the ranks that hold slices of the same experts."""
         return partial
@@ -108,9 +130,13 @@ class Spread(torch.nn.Module, abc.ABC):
     ) -> None:
         """Move experts in place: to `placement`, or as the counted load suggests."""
 
+    def require_own_state(self, state: dict[str, Any], prefix: str) -> None:
+        """Refuse a state dict, of the layer at `prefix`, that another rank saved."""
+
     def localize(self, experts: Experts, state: dict[str, Any]) -> dict[str, Any]:
         """Entries of a whole layer's state dict, as entries of this layer's."""
         if any(name.startswith("spread.") for name in state):  # they are this layer's already
+            self.require_own_state(state, "")
             state = dict(state)
             order = state.pop("spread._extra_state", None)
             if order is not None and order.tolist() != self.get_extra_state().tolist():

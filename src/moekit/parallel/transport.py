@@ -13,6 +13,7 @@ from moekit.backends.interface import Rows
 from moekit.errors import FLOAT_DTYPES, MoEError, require_instance, require_integer, require_tensor
 from moekit.formats.format import Format
 from moekit.parallel.peers import Peers, is_capturing
+from moekit.parallel.stamps import StampCheck, blank_stamps
 from moekit.parallel.sums import repeats
 from moekit.parallel.wire import Wire, wire_format
 from moekit.routing import Routing, find_holes
@@ -60,6 +61,7 @@ class Batch(NamedTuple):
     routing: Routing  # ids are `rank * slots + slot`, or -1
     static_scale: torch.Tensor | None  # NVFP4's global scale, if the layer has one
     tokens: int
+    stamp: torch.Tensor  # int32 [2]: which layer is calling. See `Transport.note_stamps`
 
 
 Exchange = Generator[tuple[Rows, Routing] | None, Any, torch.Tensor]
@@ -84,6 +86,9 @@ class Transport(abc.ABC):
         self.wire = channel.wire
         self._busy = False
         self._spoiled: torch.Tensor | None = None
+        self._stamp_check = StampCheck(peers.size, channel.device)
+        self._no_stamp = blank_stamps(channel.device)
+        self._unsent_stamp: torch.Tensor | None = None
         with torch.inference_mode(False):
             self._most_tokens = torch.zeros(peers.size, dtype=torch.int64, device=channel.device)
 
@@ -115,7 +120,12 @@ class Transport(abc.ABC):
         """
 
     def dispatch(
-        self, x: torch.Tensor, routing: Routing, *, static_scale: torch.Tensor | None = None
+        self,
+        x: torch.Tensor,
+        routing: Routing,
+        *,
+        static_scale: torch.Tensor | None = None,
+        stamp: torch.Tensor | None = None,
     ) -> "Handle":
         """Start sending `[tokens, hidden]` rows to the slots that `routing` names."""
         channel = self.channel
@@ -143,8 +153,9 @@ class Transport(abc.ABC):
             self._most_tokens[self.peers.rank].clamp_(min=tokens)
             if not x.is_cpu:
                 warnings.warn(self._over_capacity(self.peers.rank, tokens), stacklevel=2)
-        self._busy, self._spoiled = True, None
-        steps = self.exchange(Batch(x.detach(), Routing(ids, weights), static_scale, tokens))
+        self._busy, self._spoiled, self._unsent_stamp = True, None, stamp
+        stamp = self._no_stamp if stamp is None else stamp
+        steps = self.exchange(Batch(x.detach(), Routing(ids, weights), static_scale, tokens, stamp))
         next(steps)
         return Handle(steps, tokens)
 
@@ -161,7 +172,7 @@ class Transport(abc.ABC):
     def check(self) -> None:
         """Raise a fault that only the device saw. It syncs."""
         self.peers.settle(self.channel.device)
-        self._check_capacity()
+        self._raise_flagged()
 
     def close(self) -> None:  # noqa: B027
         """Release buffers. The peers may be dead, so only `self.peers` may wait for them."""
@@ -198,14 +209,48 @@ class Transport(abc.ABC):
     def note_tokens(self, counts: torch.Tensor) -> None:
         """Record the `[ranks]` token counts. If one is over capacity, the output will be NaN."""
         torch.maximum(self._most_tokens, counts, out=self._most_tokens)
-        self._spoiled = (counts > self.channel.max_tokens).any()
+        self.spoil((counts > self.channel.max_tokens).any())
 
-    def _check_capacity(self) -> None:
+    def note_stamps(self, stamps: torch.Tensor) -> None:
+        """Record the `[ranks, 2]` stamps. If they differ, the output will be NaN.
+
+        An exchange that does not call this costs a further collective, which gathers them.
+        """
+        self._unsent_stamp = None
+        self.spoil(self._stamp_check.note(stamps))
+
+    def spoil(self, fault: torch.Tensor) -> None:
+        """Make this exchange's output NaN if `fault`, a boolean on the device, is set."""
+        self._spoiled = fault if self._spoiled is None else self._spoiled | fault
+
+    def exchange_nothing(self, batch: Batch) -> Exchange:
+        """For ranks that know that they are out of step, and so may differ in their rows' size."""
+        yield None
+        yield self.unpack(self.wire.blank(0, self.channel.device), 0)
+        yield None
+        return batch.rows[:0]
+
+    def _gather_stamps(self, stamp: torch.Tensor) -> None:
+        """After the exchange, when the ranks have just met and no outside kernel is waiting."""
+        if self.peers.syncs_for(stamp.device):
+            warnings.warn(
+                f"{self.name} cannot notice ranks that are out of step without a host sync, as "
+                "its process group has only gloo; give the group NCCL",
+                stacklevel=2,
+            )
+        else:
+            self.note_stamps(self.peers.all_gather(stamp)())
+
+    def _raise_flagged(self) -> None:
+        """It clears every flag, whichever it raises."""
+        fault = self._stamp_check.fault()
         if self.fixed_capacity:
             counts = self._most_tokens.tolist()
             self._most_tokens.zero_()
             if (most := max(counts)) > self.channel.max_tokens:
-                raise MoEError(self._over_capacity(counts.index(most), most))
+                fault = fault or MoEError(self._over_capacity(counts.index(most), most))
+        if fault is not None:
+            raise fault
 
     def _over_capacity(self, rank: int, tokens: int) -> str:
         return (
@@ -220,6 +265,8 @@ class Transport(abc.ABC):
             output: torch.Tensor = stop.value
         else:
             raise MoEError(f"{self.name}'s exchange yields more than three times")
+        if self._unsent_stamp is not None:
+            self._gather_stamps(self._unsent_stamp)
         self._busy = False
         if len(output) != handle.tokens:
             return output.new_full((handle.tokens, self.channel.hidden), torch.nan)

@@ -1,6 +1,8 @@
 """A token as it travels: one run of bytes, so that one collective or one copy moves it.
 
 | row data | scales | NVFP4's global scale | top_k int32 ids | top_k fp32 weights | padding |
+
+A transport whose packets all reach every rank can ask for a stamp after the weights.
 """
 
 from typing import NamedTuple
@@ -12,6 +14,7 @@ from moekit.errors import require_choice
 from moekit.formats.format import Format, as_format
 from moekit.formats.scales import encode_ue8m0
 from moekit.formats.tensors import QuantizedRows, codec_of, quantize_rows
+from moekit.parallel.stamps import STAMP_SIZE
 from moekit.routing import Routing
 
 WIRE_FORMATS = ("fp8-token", "fp8-group128", "fp8-group32", "mxfp8", "nvfp4", "int8-token")
@@ -34,7 +37,15 @@ class _Field(NamedTuple):
 class Wire:
     """Attributes: `width`, the bytes of one packet."""
 
-    def __init__(self, hidden: int, top_k: int, dtype: torch.dtype, format: Format | None) -> None:
+    def __init__(
+        self,
+        hidden: int,
+        top_k: int,
+        dtype: torch.dtype,
+        format: Format | None,
+        *,
+        stamped: bool = False,
+    ) -> None:
         self._hidden, self._dtype, self._format = hidden, dtype, format
         columns = {"data": (hidden, dtype)}
         if format is not None:
@@ -45,6 +56,8 @@ class Wire:
             if codec.has_global_scale:
                 columns["global_scale"] = (1, torch.float32)
         columns |= {"ids": (top_k, torch.int32), "weights": (top_k, torch.float32)}
+        if stamped:
+            columns["stamp"] = (STAMP_SIZE, torch.int32)
         self._fields: dict[str, _Field] = {}
         stop = 0
         for name, (count, kind) in columns.items():
