@@ -18,8 +18,8 @@ import moekit
 PREFILL, PROMPT, STEPS, ROUNDS = 2048, 16, 32, 5
 
 
-def build(layers: int, device: torch.device) -> transformers.PreTrainedModel:
-    config = transformers.Qwen3MoeConfig(
+def qwen3_config(layers: int) -> transformers.Qwen3MoeConfig:
+    return transformers.Qwen3MoeConfig(
         vocab_size=151936,
         hidden_size=2048,
         num_hidden_layers=layers,
@@ -31,6 +31,10 @@ def build(layers: int, device: torch.device) -> transformers.PreTrainedModel:
         moe_intermediate_size=768,
         norm_topk_prob=True,
     )
+
+
+def build(layers: int, device: torch.device) -> transformers.PreTrainedModel:
+    config = qwen3_config(layers)
     with device:
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     # Or attention's output would swamp the embeddings, and all tokens would choose alike.

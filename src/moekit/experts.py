@@ -36,7 +36,7 @@ from moekit.options import Options
 from moekit.routing import Routing, Scores, require_usual_ids
 from moekit.warmup import usual_dtype, usual_routings, warm_up
 
-_STATIC_SCALES = ("input_scale", "down_input_scale")
+STATIC_SCALES = ("input_scale", "down_input_scale")
 _SETTINGS = ("activation", "weight_on_input", "options")
 
 
@@ -107,7 +107,7 @@ class Experts(InferenceModule):
         self.options = options
         self._sizes = (layer.global_experts, layer.hidden_size, layer.intermediate_size)
         self._formats = {"gate": format_of(up), "up": format_of(up), "down": format_of(down)}
-        tensors = {name: getattr(layer, name) for name in _STATIC_SCALES}
+        tensors = {name: getattr(layer, name) for name in STATIC_SCALES}
         tensors |= layer.per_expert_tensors()
         for name, tensor in (tensors | {"expert_map": expert_map}).items():
             self.register_buffer(name, None if tensor is None else tensor.detach())
@@ -205,6 +205,23 @@ class Experts(InferenceModule):
                     f"{dtype_name(weight.dtype)}"
                 )
 
+    def _build_backend(self) -> Backend:
+        layer = held_description(self)
+        if layer.device.type == "meta":
+            raise MoEError("the experts' weights are on the meta device; expected real ones")
+        return build_backend(layer)
+
+    def _traced_backend(self) -> Backend:
+        return TracedBackend(held_description(self))
+
+    def _before_writing(self) -> None:
+        """For a subclass that keeps copies of the weights, like the next two."""
+
+    def _after_writing(self) -> None: ...
+
+    def _close(self) -> None:
+        release_backend(self)
+
     def __setattr__(self, name: str, value: Any) -> None:
         release_backend(self)
         if not self._owns_weights or not (name in self._buffers or name in _SETTINGS):
@@ -283,7 +300,7 @@ class Experts(InferenceModule):
         if not incoming:
             return
         device = next(iter(incoming.values())).device
-        for name in _STATIC_SCALES:
+        for name in STATIC_SCALES:
             if name in incoming:
                 static_scale(prefix + name, incoming[name], device)
         # Plain weights and biases have no invalid values, so only their shapes take part.
@@ -348,7 +365,7 @@ def _describe(experts: Experts, replacements: dict[str, torch.Tensor]) -> Descri
         if weights[name] is not None and (format := experts._formats[name]) is not None:
             columns = experts.intermediate_size if name == "down" else experts.hidden_size
             weights[name] = weight_named(name, buffers, format, columns)
-    others = (*(f"{name}_bias" for name in PROJECTIONS), *_STATIC_SCALES, "expert_map")
+    others = (*(f"{name}_bias" for name in PROJECTIONS), *STATIC_SCALES, "expert_map")
     return Description(
         **weights,
         **{name: buffers[name] for name in others},
@@ -362,7 +379,7 @@ def _describe(experts: Experts, replacements: dict[str, torch.Tensor]) -> Descri
 def backend_of(experts: Experts) -> Backend:
     """Chosen on first use, and again after anything that it was chosen for changes."""
     if torch.compiler.is_compiling():
-        return TracedBackend(held_description(experts))
+        return experts._traced_backend()
     cache = experts.__dict__
     backend: Backend | None = cache.get("_chosen")
     # Offloading hooks and torch.func swap tensors without telling the module.
@@ -371,10 +388,7 @@ def backend_of(experts: Experts) -> Backend:
         backend = cache["_chosen"] = None
         cache["_addresses"] = addresses
     if backend is None:
-        layer = held_description(experts)
-        if layer.device.type == "meta":
-            raise MoEError("the experts' weights are on the meta device; expected real ones")
-        backend = cache["_chosen"] = build_backend(layer)
+        backend = cache["_chosen"] = experts._build_backend()
     return backend
 
 
@@ -450,6 +464,8 @@ def standard_layout(*modules: torch.nn.Module) -> Iterator[None]:
     Afterwards repacked weights hold the new values, at the addresses that they had.
     """
     found = [one for module in modules for one in module.modules() if isinstance(one, Experts)]
+    for experts in found:
+        experts._before_writing()
     restored = [(experts, experts._restore()) for experts in found]
     try:
         yield
@@ -459,6 +475,7 @@ def standard_layout(*modules: torch.nn.Module) -> Iterator[None]:
             if repacked is not None and experts._owns_weights and experts._repacked is None:
                 repacked.rewrite(per_expert_buffers(experts))
                 experts._hold(repacked)
+            experts._after_writing()
 
 
 def _standard_tensors(experts: Experts) -> dict[str, torch.Tensor]:

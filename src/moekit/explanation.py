@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 from moekit.backends.selector import choose
+from moekit.caching.experts import CachedExperts
 from moekit.errors import MoEError, require_instance
 from moekit.experts import Experts, backend_of, held_description
 from moekit.formats.weights import format_name
@@ -57,6 +58,8 @@ def report(experts: Experts, top_k: int) -> list[str]:
     ]
     if other := getattr(experts, "_instead_of_backend", None):
         return [*lines, f"backend: none; {other}"]
+    if isinstance(experts, CachedExperts):
+        layer = backend_of(experts).description
     choice = choose(layer, layer.device)
     # The one that has run knows which kernels did not build.
     backend = choice.backend(layer) if layer.device.type == "meta" else backend_of(experts)

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, cast
 import torch
 
 from moekit.attachments import is_plain
+from moekit.caching.experts import CachedExperts, cache_experts
 from moekit.errors import FLOAT_DTYPES, MoEError, require_instance, require_integer, require_tensor
 from moekit.experts import (
     Experts,
     backend_of,
     plain_dtype,
-    release_backend,
     route_and_run,
     run_experts,
 )
@@ -63,6 +63,8 @@ class MoE(torch.nn.Module):
         shared_is_sharded: `shared` gives only this rank's part of a sum over the tensor group.
         gpu_experts: keep only the first so many experts, or those with these ids, on the GPU.
             The others run on the CPU, and stay there when the layer moves.
+        expert_cache: keep all experts in pinned host memory, and copies of so many on the GPU,
+            which fetches those that it misses.
 
     Each transform is a module or a function. A projection may also be an `[out, in]` tensor.
     """
@@ -81,6 +83,7 @@ class MoE(torch.nn.Module):
         parallel: Parallel | None = None,
         shared_is_sharded: bool = False,
         gpu_experts: int | Sequence[int] | None = None,
+        expert_cache: int | None = None,
         _share: Share | None = None,  # from `parallel._share`: `experts` is already only that
     ) -> None:
         super().__init__()
@@ -109,7 +112,9 @@ class MoE(torch.nn.Module):
         self.from_latent = _projection("from_latent", from_latent)
         self.route_transform = route_transform
         self.shared_is_sharded = bool(shared_is_sharded)
-        self.experts, self.spread = self._place(experts, parallel, _share, gpu_experts)
+        self.experts, self.spread = self._place(
+            experts, parallel, _share, gpu_experts, expert_cache
+        )
         # A loader sets this, to turn its checkpoint's tensors into entries of `state_dict()`.
         self._from_checkpoint: Callable[[dict[str, torch.Tensor]], dict[str, torch.Tensor]] = dict
 
@@ -119,24 +124,28 @@ class MoE(torch.nn.Module):
         parallel: Parallel | None,
         share: Share | None,
         gpu_experts: int | Sequence[int] | None,
+        expert_cache: int | None,
     ) -> tuple[Experts, Spread | None]:
         if parallel is not None:
             require_instance("parallel", parallel, Parallel)
             if parallel.expert_group is None and parallel.tensor_group is None:
                 parallel = None
-        if parallel is None and gpu_experts is None:
+        ways = {"parallel": parallel, "gpu_experts": gpu_experts, "expert_cache": expert_cache}
+        given = [name for name, value in ways.items() if value is not None]
+        if not given:
             return experts, None
         if experts.expert_map is not None:
-            raise MoEError("experts has an expert_map; parallel and gpu_experts need all experts")
-        if gpu_experts is None:
-            assert parallel is not None
-            return spread_over_ranks(experts, parallel, share)
+            raise MoEError(f"experts has an expert_map; {given[0]} needs all experts")
+        if len(given) > 1:
+            raise MoEError(f"{given[0]} and {given[1]} were both given; expected at most one")
         if parallel is not None:
-            raise MoEError("parallel and gpu_experts were both given; expected at most one")
+            return spread_over_ranks(experts, parallel, share)
         # Experts too large for the GPU arrive on the CPU, so any tensor may name the GPU.
         devices = (one.device for one in itertools.chain(self.buffers(), self.parameters()))
         gpu = next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
-        return offload(experts, gpu_experts, gpu)
+        if gpu_experts is not None:
+            return offload(experts, gpu_experts, gpu)
+        return cache_experts(experts, cast(int, expert_cache), self.router.top_k, gpu), None
 
     def forward(
         self,
@@ -221,7 +230,8 @@ class MoE(torch.nn.Module):
         inputs = rows if to_latent is None else to_latent(rows)
         if is_autocast(x):
             inputs = inputs.to(plain_dtype(experts) or inputs.dtype)
-        plain = self.spread is None and self.route_transform is None and is_plain(experts, Experts)
+        plain = self.spread is None and self.route_transform is None
+        plain = plain and (is_plain(experts, Experts) or is_plain(experts, CachedExperts))
         if logits is not None:
             logits = _checked_logits(logits, x)
         project = logits is None and routing is None
@@ -399,7 +409,9 @@ class MoE(torch.nn.Module):
 
     def close(self) -> None:
         """Release what the layer holds besides its weights. It works after a peer has died."""
-        release_backend(self.experts)
+        for module in self.experts.modules():
+            if isinstance(module, Experts):
+                module._close()
         if self.spread is not None:
             self.spread.close()
 

@@ -15,7 +15,7 @@ from moekit.backends.triton.dense import fused_dense
 from moekit.backends.triton.variants import KERNELS
 from moekit.experts import description_of
 from moekit.formats.weights import select_experts
-from moekit.kernels import cache_key, elementwise, pdl
+from moekit.kernels import cache_key, elementwise, expert_cache, pdl
 from moekit.kernels.launcher import Launcher
 from moekit.kernels.operands import as_matrix
 from moekit.router import scores_of
@@ -137,6 +137,28 @@ def test_the_dense_projections_and_the_steps_between_them_compile(architecture):
     for kernel in kernels:
         assert_keyed_by_its_records(kernel)
         assert not offline.count_spills(offline.disassemble(kernel)), kernel.name
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_the_expert_caches_kernels_compile(architecture):
+    def integers(count, dtype=torch.int32):
+        return torch.zeros(count, dtype=dtype)
+
+    stacks = [[torch.zeros(n, 768, 256), torch.zeros(n, 3, dtype=torch.uint8)] for n in (128, 32)]
+    directory = expert_cache.Directory(
+        integers(128), integers(32), integers(32, torch.int64), integers(2, torch.int64)
+    )
+    router, logits = Router(128, 8), torch.zeros(1, 128)
+    with offline.compiling_for(architecture) as kernels:
+        for choice in (scores_of(router, logits, None), router(logits)):
+            expert_cache.admit(Launcher(), directory, choice, integers(32))
+        for slot_of in (None, directory.slot_of):
+            expert_cache.Fetcher(*stacks, stacks[1], slot_of)(integers(32), 0)
+    assert len(kernels) == 4
+    for kernel in kernels:
+        assert not offline.count_spills(offline.disassemble(kernel)), kernel.name
+    # A narrower load would waste most of each request on the bus.
+    assert all("ld.global.cg.v4" in kernel.asm["ptx"] for kernel in kernels[2:])
 
 
 @pytest.mark.parametrize("case", SM90)

@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize("name", ["topk", "permute", "quantize", "portable", "dense", "new_kernel"])
+@pytest.mark.parametrize(
+    "name", ["topk", "permute", "quantize", "portable", "dense", "expert_cache", "new_kernel"]
+)
 def test_plain_triton_kernels_pass_in_the_interpreter(name):
     """Triton decides on import whether it interprets, so these tests need their own process."""
     command = [

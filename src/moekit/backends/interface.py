@@ -38,6 +38,8 @@ class Description:
         owns_weights: nobody else reads the weights, so the backend may repack them.
         repacked: what the backend's `weight_layout` made. The tensors that these replace are then
             placeholders, with a shape, a dtype and a device but no values.
+        tuned_experts: where the weights are a cache's slots, the experts that routes are spread
+            over. It only steers tile sizes.
     """
 
     up: Weight
@@ -54,6 +56,7 @@ class Description:
     options: Options
     owns_weights: bool = False
     repacked: dict[str, torch.Tensor] | None = None
+    tuned_experts: int | None = None
 
     @property
     def local_experts(self) -> int:

@@ -10,6 +10,8 @@ from typing import Any, Self, cast
 import torch
 
 from moekit.backends.selector import require_known
+from moekit.caching.budget import require_host_memory
+from moekit.caching.experts import require_slots
 from moekit.checkpoints.architecture import Architecture
 from moekit.checkpoints.config import JsonConfig
 from moekit.checkpoints.dialects import find_dialect
@@ -50,6 +52,7 @@ class Request:
     options: Options = Options()
     parallel: Parallel | None = None
     gpu_experts: int | Sequence[int] | None = None
+    expert_cache: int | None = None
 
     def __post_init__(self) -> None:
         if self.dtype not in FLOAT_DTYPES:
@@ -136,6 +139,16 @@ class Model:
             return header.dtype
         return config_dtype(self.tensors.config)
 
+    def require_room(self, indexes: Sequence[int], request: Request) -> None:
+        """That the host can hold these layers' experts for a cache, before any is read."""
+        if (slots := request.expert_cache) is None:
+            return
+        require_slots(slots, self.architecture.top_k, self.architecture.num_experts)
+        if slots < self.architecture.num_experts and request.device.type != "meta":
+            outline = replace(request, device=torch.device("meta"))
+            layers = (self.layer(index, outline).experts for index in indexes)
+            require_host_memory(sum(one.nbytes for layer in layers for one in layer.buffers()))
+
     def layer(self, index: int, request: Request, lora: ExpertFactors | None = None) -> MoE:
         try:
             block = self.block(index)
@@ -164,6 +177,7 @@ def load_layer(
     options: Options = Options(),
     parallel: Parallel | None = None,
     gpu_experts: int | Sequence[int] | None = None,
+    expert_cache: int | None = None,
 ) -> MoE:
     """One decoder layer's MoE block, with its experts as packed as the checkpoint has them.
 
@@ -176,6 +190,7 @@ def load_layer(
         quantize: quantize the routed experts to this format as they are read.
         parallel: read only this rank's experts, and its slice of each.
         gpu_experts: put only so many experts, or those with these ids, on `device`.
+        expert_cache: keep the experts in pinned host memory, and copies of so many on `device`.
     """
     place, format = as_device(device), weight_format(quantize)
     model = Model(
@@ -197,7 +212,9 @@ def load_layer(
         options=options,
         parallel=parallel,
         gpu_experts=gpu_experts,
+        expert_cache=expert_cache,
     )
+    model.require_room([index], request)
     return model.layer(index, request)
 
 
@@ -228,6 +245,8 @@ def build_layer(
     plan = make_plan(projections, request.dtype, request.quantize, request.options)
     share = _find_share(projections, architecture, plan, request.parallel)
     activation = architecture.routed_activations.get(index, architecture.activation)
+    slots = architecture.num_experts if request.expert_cache is None else request.expert_cache
+    is_cached = slots != architecture.num_experts and request.device.type != "meta"
     experts = build_experts(
         projections,
         replace(architecture, activation=activation),
@@ -236,20 +255,22 @@ def build_layer(
         request.device if request.gpu_experts is None else torch.device("cpu"),
         borrow=hosted is not None,
         lora=lora,
+        in_host_pages=is_cached,
     )
     if isinstance(experts, LoraExperts):
-        if request.parallel is not None or request.gpu_experts is not None:
+        if request.parallel is not None or request.gpu_experts is not None or is_cached:
             raise MoEError(
-                "an adapter on packed experts cannot be used with parallel or gpu_experts; "
-                "merge it into the plain model, and quantize that"
+                "an adapter on packed experts cannot be used with parallel, gpu_experts or "
+                "expert_cache; merge it into the plain model, and quantize that"
             )
-    elif hosted is None or (request.quantize is not None and dialect is None):
+    elif not is_cached and (hosted is None or (request.quantize is not None and dialect is None)):
         own_weights(experts)
     layer = MoE(
         experts=experts,
         **arguments,
         parallel=request.parallel,
         gpu_experts=request.gpu_experts,
+        expert_cache=request.expert_cache,
         _share=share,
     )
     refresh = Refresh.of(layer, architecture, dialect, index, block.prefix, plan)

@@ -55,6 +55,7 @@ def load_model(
     options: Options = Options(),
     parallel: Parallel | None = None,
     gpu_experts: int | Sequence[int] | None = None,
+    expert_cache: int | None = None,
 ) -> Any:
     """A transformers model with moekit's layers. See `load_layer` for the other arguments.
 
@@ -71,8 +72,10 @@ def load_model(
         weight_format(quantize),
     )
     require_instance("vision", vision, bool)
-    if device_map is not None and (parallel is not None or gpu_experts is not None):
-        raise MoEError("parallel and gpu_experts need one device; device_map names several")
+    if device_map is not None and (parallel, gpu_experts, expert_cache) != (None, None, None):
+        raise MoEError(
+            "expert_cache, parallel and gpu_experts need one device; device_map names several"
+        )
     model = Model(source, revision=revision, subfolder=subfolder)
     request = Request(
         device=place,
@@ -81,6 +84,7 @@ def load_model(
         options=options,
         parallel=parallel,
         gpu_experts=gpu_experts,
+        expert_cache=expert_cache,
     )
     around = HostRequest(
         adapter=adapter,
@@ -102,6 +106,7 @@ def build_model(
     if model.architecture.layout.call is None and model.architecture.layout.router:
         model = model.without_row()
     architecture, adapter = model.architecture, _adapter(model, around)
+    model.require_room(architecture.moe_layers, request)
     host, paths = _without_experts(model, request.dtype, around)
     host.to(request.device)
     devices: dict[str, Device] = {"": request.device}

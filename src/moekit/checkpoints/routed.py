@@ -1,12 +1,14 @@
 """From stored projections to `Experts`, one matrix at a time."""
 
 import dataclasses
+import functools
 import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from moekit.caching.pages import host_empty
 from moekit.checkpoints.architecture import Architecture
 from moekit.checkpoints.lora import ExpertFactors, adapted_experts
 from moekit.checkpoints.matrices import check_matrix
@@ -81,15 +83,20 @@ def build_experts(
     *,
     borrow: bool = False,
     lora: ExpertFactors | None = None,
+    in_host_pages: bool = False,
 ) -> Experts:
-    """With `borrow`, weights that need no change are views of the stored ones."""
+    """With `borrow`, weights that need no change are views of the stored ones.
+
+    With `in_host_pages`, `device` only converts each matrix, on its way to a cache's memory.
+    """
     arguments: dict[str, Any] = {}
     for name, projection in projections.items():
         whole = projection.whole() if borrow and plan.share is None else None
         if whole is not None and format_of(whole) == plan.formats[name]:
             arguments[name] = whole.to(plan.dtype) if isinstance(whole, torch.Tensor) else whole
         else:
-            arguments[name] = _stack(projection, name, plan, device)
+            arguments[name] = _stack(projection, name, plan, device, in_host_pages)
+    device = torch.device("cpu") if in_host_pages else device
     if plan.static:
         first = [projections[name].input_scale(device) for name in projections if name != "down"]
         arguments["input_scale"] = torch.stack(first).max()
@@ -145,7 +152,14 @@ def read_matrix(
         raise MoEError(f"{stored.name}, expert {expert}: {error}") from None
 
 
-def _stack(projection: StoredProjection, name: str, plan: LoadPlan, device: torch.device) -> Weight:
+def _stack(
+    projection: StoredProjection,
+    name: str,
+    plan: LoadPlan,
+    device: torch.device,
+    in_host_pages: bool,
+) -> Weight:
+    allocate = host_empty if in_host_pages else functools.partial(torch.empty, device=device)
     experts = range(len(projection.modules)) if plan.share is None else plan.share.experts
     stacked: dict[str, torch.Tensor] = {}
     for slot, expert in enumerate(experts[:1] if device.type == "meta" else experts):
@@ -155,7 +169,7 @@ def _stack(projection: StoredProjection, name: str, plan: LoadPlan, device: torc
         )
         for role, part in parts.items():
             if role not in stacked:
-                stacked[role] = part.new_empty(len(experts), *part.shape)
+                stacked[role] = allocate((len(experts), *part.shape), dtype=part.dtype)
             elif stacked[role].dtype != part.dtype:  # INT4 scales, which keep their stored dtype
                 stacked[role] = stacked[role].float()
             stacked[role][slot] = part

@@ -37,10 +37,7 @@ def summarize(model: Model, request: Request, device: torch.device) -> dict[str,
                 "declined": choice.declined,
             }
         kinds[key]["layers"].append(index)
-    names = [name for name in model.other_names if is_language_model(model, name)]
-    for _, tensor in dense_tensors(model, names, request.dtype):
-        width = request.dtype.itemsize if tensor.is_floating_point() else tensor.element_size()
-        other_bytes += width * tensor.numel()
+    other_bytes += dense_bytes(model, request.dtype)
     return {
         "version": VERSION,
         "model": model.tensors.name,
@@ -68,3 +65,12 @@ def summarize(model: Model, request: Request, device: torch.device) -> dict[str,
         "total_bytes": expert_bytes + other_bytes,
         "stored_bytes": sum(tensor.nbytes for tensor in model.tensors.values()),
     }
+
+
+def dense_bytes(model: Model, dtype: torch.dtype) -> int:
+    """The language model's weights outside its MoE blocks, once loaded."""
+    names = [name for name in model.other_names if is_language_model(model, name)]
+    return sum(
+        tensor.numel() * (dtype.itemsize if tensor.is_floating_point() else tensor.element_size())
+        for _, tensor in dense_tensors(model, names, dtype)
+    )

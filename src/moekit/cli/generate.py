@@ -11,8 +11,18 @@ import torch
 import typer
 
 from moekit import generation
+from moekit.caching.experts import cache_counts
+from moekit.checkpoints.footprint import footprint_of
 from moekit.checkpoints.hosts import import_transformers
 from moekit.cli import common
+from moekit.cli.gpu_memory import (
+    USUAL_LENGTH,
+    USUAL_PROMPT,
+    GpuMemoryOption,
+    is_gpu,
+    parse_size,
+    with_cache,
+)
 from moekit.errors import MoEError, require_number
 from moekit.experts import Experts, backend_of
 from moekit.formats.weights import format_name
@@ -58,12 +68,16 @@ def generate(
     device: common.DeviceOption = None,
     dtype: common.DtypeOption = None,
     backend: common.BackendOption = "auto",
+    gpu_memory: GpuMemoryOption = None,
 ) -> None:
     """Stream a model's answer to a prompt, then print its speed and backend.
 
     Example: moekit generate ibm-granite/granite-3.1-1b-a400m-instruct "Why is the sky blue?"
     """
     sampling = _sampling(temperature, top_k, top_p)
+    budget = None if gpu_memory is None else parse_size(gpu_memory)
+    if gpu_memory is not None and gpu_experts is not None:
+        raise MoEError("--gpu-memory and --gpu-experts were both given; expected at most one")
     is_conversation = prompt is None and sys.stdin.isatty()
     if prompt is not None:
         _require_text("PROMPT", prompt)
@@ -73,9 +87,10 @@ def generate(
     checkpoint = common.open_model(model)
     tokenizer = common.load_tokenizer(checkpoint)
     request = common.make_request(checkpoint, device, dtype, quantize, Options(backend=backend))
+    for name, value in (("--gpu-experts", gpu_experts), ("--gpu-memory", gpu_memory)):
+        if value is not None and not is_gpu(request.device):
+            raise MoEError(f"{name} needs a GPU, but the model is to run on the CPU")
     if gpu_experts is not None:
-        if request.device.type == "cpu":
-            raise MoEError("--gpu-experts needs a GPU, but the model is to run on the CPU")
         if gpu_experts > (total := checkpoint.architecture.num_experts):
             raise MoEError(f"--gpu-experts is {gpu_experts}; expected at most {total}")
         request = dataclasses.replace(request, gpu_experts=gpu_experts)
@@ -86,13 +101,17 @@ def generate(
         common.require_in_vocabulary(checkpoint, ids)
         return ids.to(request.device)
 
-    if prompt is not None:
-        tokenize(prompt)  # a tokenizer that fails does so before the model is loaded
+    # A tokenizer that fails does so before the model is loaded.
+    tokens = USUAL_PROMPT if prompt is None else tokenize(prompt).shape[1]
+    if gpu_experts is None and is_gpu(request.device):
+        length = max(tokens + max_new_tokens, USUAL_LENGTH if prompt is None else 0)
+        headers = common.open_model(model, headers_only=True)
+        request = with_cache(request, footprint_of(headers, request, tokens, length), budget)
     host = common.load_quietly(checkpoint, request)
     running = _describe(host)
     torch.seed() if seed is None else torch.manual_seed(seed)
     for text in _typed_turns() if prompt is None else [prompt]:
-        ids = tokenize(text)
+        ids, before = tokenize(text), cache_counts(host)
         with torch.inference_mode(), _TimedStreamer(tokenizer) as streamer:
             output = generation.generate(
                 *(host, ids),
@@ -102,7 +121,9 @@ def generate(
                 streamer=streamer,
                 **sampling,
             )
-        print(f"\n{streamer.speed()}; {running}")
+        routes, hits = (now - then for now, then in zip(cache_counts(host), before, strict=True))
+        hit_rate = f"; cache hits: {hits / routes:.0%}" if routes else ""
+        print(f"\n{streamer.speed()}; {running}{hit_rate}")
         turns += [text, tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True)]
 
 

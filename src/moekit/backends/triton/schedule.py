@@ -92,7 +92,8 @@ def _problem_of(call: CallKind, kernels: list[str]) -> Problem:
         names.append(inputs)
     formats = (call.rows, *precision.compute_bound_formats(layer, call.gpu, call.dtype))
     return Problem(
-        *(call.gpu, layer.local_experts, call.top_k, layer.hidden_size, layer.intermediate_size),
+        *(call.gpu, layer.tuned_experts or layer.local_experts, call.top_k),
+        *(layer.hidden_size, layer.intermediate_size),
         gated=layer.gate is not None,
         format="+".join(names),
         weight_bits=max(map(precision.weight_bits, weights)),
