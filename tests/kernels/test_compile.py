@@ -145,14 +145,14 @@ def test_the_expert_caches_kernels_compile(architecture):
         return torch.zeros(count, dtype=dtype)
 
     stacks = [[torch.zeros(n, 768, 256), torch.zeros(n, 3, dtype=torch.uint8)] for n in (128, 32)]
-    directory = expert_cache.Directory(
+    table = expert_cache.SlotTable(
         integers(128), integers(32), integers(32, torch.int64), integers(2, torch.int64)
     )
     router, logits = Router(128, 8), torch.zeros(1, 128)
     with offline.compiling_for(architecture) as kernels:
         for choice in (scores_of(router, logits, None), router(logits)):
-            expert_cache.admit(Launcher(), directory, choice, integers(32))
-        for slot_of in (None, directory.slot_of):
+            expert_cache.admit(Launcher(), table, choice, integers(32))
+        for slot_of in (None, table.slot_of):
             expert_cache.Fetcher(*stacks, stacks[1], slot_of)(integers(32), 0)
     assert len(kernels) == 4
     for kernel in kernels:

@@ -14,7 +14,7 @@ from moekit.errors import MoEError
 from moekit.routing import Routing, Scores
 
 if TYPE_CHECKING:
-    from moekit.kernels.expert_cache import Directory
+    from moekit.kernels.expert_cache import SlotTable
 
 # Fills place `i` of some stacks with expert `wanted[first + i]`, unless that is -1.
 Fetch = Callable[[torch.Tensor, int], None]
@@ -85,7 +85,7 @@ class Slots:
                 else (choice.ids.dtype, choice.weights.dtype)
             )
             launcher = launcher_for(self.device, (self.experts, self.count, kind))
-            routing = expert_cache.admit(launcher, self._directory, choice, self._wanted)
+            routing = expert_cache.admit(launcher, self._table, choice, self._wanted)
         else:
             assert isinstance(choice, Routing)
             routing = Routing(self._admit_plainly(choice.ids), choice.weights)
@@ -93,10 +93,10 @@ class Slots:
         return routing
 
     @functools.cached_property
-    def _directory(self) -> "Directory":
-        from moekit.kernels.expert_cache import Directory  # which needs Triton
+    def _table(self) -> "SlotTable":
+        from moekit.kernels.expert_cache import SlotTable  # which needs Triton
 
-        return Directory(self.slot_of, self.expert_in, self._last_use, self.counters)
+        return SlotTable(self.slot_of, self.expert_in, self._last_use, self.counters)
 
     def _admit_plainly(self, ids: torch.Tensor) -> torch.Tensor:
         """Each miss takes the least recently used slot that none of this call's routes hits."""

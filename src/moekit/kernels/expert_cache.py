@@ -26,7 +26,7 @@ _PROGRAMS, _WORDS = 32, 4096
 _ADMIT_PDL = False
 
 
-class Directory(NamedTuple):
+class SlotTable(NamedTuple):
     """Which expert is in which slot. Every slot always holds one."""
 
     slot_of: Any  # int32 [experts], and -1 for those that are absent
@@ -40,7 +40,7 @@ def _admit(
     logits: Logits,
     ids: tl.tensor,
     weights: tl.tensor,
-    directory: Directory,
+    table: SlotTable,
     found: tl.tensor,
     wanted: tl.tensor,
     num_routes: tl.tensor,
@@ -50,22 +50,22 @@ def _admit(
     """One warp, whose lanes stand for the routes and also for the slots."""
     index = tl.arange(0, max(32, triton.next_power_of_2(slots)))
     pdl_wait()
-    routes_before, hits_before = tl.load(directory.counters), tl.load(directory.counters + 1)
+    routes_before, hits_before = tl.load(table.counters), tl.load(table.counters + 1)
     if logits.raw is not None:
         route_tokens(logits, ids, weights, 0, num_routes // logits.topk.rule.top_k, 1)
         tl.debug_barrier()
     expert = tl.load(ids + index, index < num_routes, -1)
     live = (expert >= 0) & (expert < experts)
     expert = tl.where(live, expert, -1).to(tl.int32)
-    slot = tl.load(directory.slot_of + expert, live, -1)
+    slot = tl.load(table.slot_of + expert, live, -1)
     number = routes_before + tl.cumsum(live.to(tl.int32), 0)
     routes, hits = tl.sum(live.to(tl.int32)), tl.sum((slot >= 0).to(tl.int32))
-    tl.atomic_max(directory.last_use + slot, number, slot >= 0, "relaxed")
+    tl.atomic_max(table.last_use + slot, number, slot >= 0, "relaxed")
     arriving = tl.full(index.shape, -1, tl.int32)
     if hits < routes:
         tl.debug_barrier()
-        last_use = tl.load(directory.last_use + index, index < slots, _NEVER, cache_modifier=".cg")
-        leaving = tl.load(directory.expert_in + index, index < slots, -1)
+        last_use = tl.load(table.last_use + index, index < slots, _NEVER, cache_modifier=".cg")
+        leaving = tl.load(table.expert_in + index, index < slots, -1)
         first = tl.min(tl.where(live & (slot < 0), index, slots))
         while first < slots:
             missed = tl.max(tl.where(index == first, expert, -1))
@@ -74,18 +74,18 @@ def _admit(
             arriving = tl.where(index == victim, missed, arriving)
             slot = tl.where(expert == missed, victim, slot)
             first = tl.min(tl.where(live & (slot < 0), index, slots))
-        tl.store(directory.slot_of + leaving, -1, arriving >= 0)
-        tl.store(directory.slot_of + arriving, index, arriving >= 0)
-        tl.store(directory.expert_in + index, arriving, arriving >= 0)
-        tl.atomic_max(directory.last_use + slot, number, live, "relaxed")
+        tl.store(table.slot_of + leaving, -1, arriving >= 0)
+        tl.store(table.slot_of + arriving, index, arriving >= 0)
+        tl.store(table.expert_in + index, arriving, arriving >= 0)
+        tl.atomic_max(table.last_use + slot, number, live, "relaxed")
     tl.store(found + index, slot, index < num_routes)
     tl.store(wanted + index, arriving, index < slots)
-    tl.store(directory.counters, routes_before + routes)
-    tl.store(directory.counters + 1, hits_before + hits)
+    tl.store(table.counters, routes_before + routes)
+    tl.store(table.counters + 1, hits_before + hits)
 
 
 def admit(
-    launcher: Launcher, directory: Directory, choice: Routing | Scores, wanted: torch.Tensor
+    launcher: Launcher, table: SlotTable, choice: Routing | Scores, wanted: torch.Tensor
 ) -> Routing:
     """The routing, with slots for ids. `Scores` must be of one token."""
     logits = Logits()
@@ -96,8 +96,8 @@ def admit(
     # Without PDL, every SM's L1 is cleared here. Later kernels read slots before their own wait,
     # and could find an evicted expert's lines there.
     launcher.start(
-        *(_admit, 1, logits, ids, weights, directory, found, wanted, ids.numel()),
-        *(directory.slot_of.shape[0], directory.expert_in.shape[0]),
+        *(_admit, 1, logits, ids, weights, table, found, wanted, ids.numel()),
+        *(table.slot_of.shape[0], table.expert_in.shape[0]),
         num_warps=1,
         launch_pdl=_ADMIT_PDL,
     )
