@@ -2,6 +2,7 @@
 
 import copy
 import json
+import types
 
 import pytest
 import torch
@@ -55,14 +56,36 @@ def test_experts_that_compute_something_else_are_refused(tmp_path, monkeypatch):
     def doubled(self, *arguments):
         return 2 * usual.__wrapped__(self, *arguments)
 
-    doubled.__module__ = kind.__module__  # as if the family were written so
-    monkeypatch.setattr(kind, "forward", doubled)
+    home = usual.__wrapped__.__globals__  # as if the family were written so
+    forward = types.FunctionType(doubled.__code__, home, closure=doubled.__closure__)
+    monkeypatch.setattr(kind, "forward", forward)
     for attempt in (
         lambda: moekit.load_model(tiny.saved(model, tmp_path)),
         lambda: moekit.patch(model),
     ):
         with pytest.raises(MoEError, match=r"Qwen2MoeExperts of this qwen2_moe .* differs"):
             attempt()
+
+
+def test_experts_in_a_nested_config_are_found(tmp_path):
+    """Qwen3-Omni's are in its thinker's language model."""
+    thinker = transformers.AutoConfig.for_model("qwen3_omni_moe").thinker_config
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 4, 4]}
+    changes = {
+        "text_config": {"rope_parameters": rope},
+        "vision_config": {"depth": 1, "out_hidden_size": 64},
+        "audio_config": {"encoder_layers": 1, "output_dim": 64, "downsample_hidden_size": 8},
+    }
+    parts = {
+        name: shrunk.small_sizes(getattr(thinker, name).to_dict()) | one
+        for name, one in changes.items()
+    }
+    config = transformers.Qwen3OmniMoeConfig(thinker_config=parts, enable_audio_output=False)
+    model = tiny.randomized(transformers.Qwen3OmniMoeForConditionalGeneration(config))
+    expected = tiny.logits(model.thinker)
+    for one in (moekit.load_model(tiny.saved(model, tmp_path)), moekit.patch(model)):
+        assert len(tiny.moekit_layers(one)) == shrunk.LAYERS
+        assert relative_error(tiny.logits(one.thinker), expected) < 1e-4
 
 
 def with_rule(monkeypatch, operation):
