@@ -110,12 +110,12 @@ def any_model(name, *, seed=0):
 
 
 @torch.no_grad()
-def multimodal_model(model_type, text, vision):
+def multimodal_model(model_type, text, vision, **outer):
     """With a small tower. `text` and `vision` are the settings that their sizes do not cover."""
     default = transformers.AutoConfig.for_model(model_type)
     parts = {
         name: small_sizes(getattr(default, name).to_dict()) | changes
         for name, changes in (("text_config", text), ("vision_config", vision))
     }
-    config = transformers.AutoConfig.for_model(model_type, **parts)
+    config = transformers.AutoConfig.for_model(model_type, **parts, **outer)
     return tiny.randomized(transformers.AutoModelForImageTextToText.from_config(config))

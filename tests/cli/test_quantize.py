@@ -119,6 +119,13 @@ def test_a_family_with_no_row_is_written_with_its_caveat(
     )
 
 
+def test_a_shared_expert_that_transformers_joins_gets_the_caveat(tmp_path, moekit_command):
+    model = shrunk.multimodal_model("minimax_m3_vl", {}, {}, projector_hidden_size=64)
+    source, out = tiny.saved(model, tmp_path / "in"), tmp_path / "out"
+    said = moekit_command("quantize", source, out, "--format", "int8")[1]
+    assert "may fail to convert" in said and "shared_experts" in said
+
+
 def test_fp8_is_weight_only_unless_asked(tmp_path, quantized, moekit_command, refused):
     writers.wide_qwen(source := tmp_path / "in")
     out = quantized("--format", "fp8-block", "--fp8-activations")

@@ -92,8 +92,9 @@ def caveats(model: Model, format: Format, *, fp8_activations: bool) -> list[str]
         for path in _expert_paths(model).values()
         for name in layout.projections
     ]
+    others = [name for name in model.tensors if ".experts." not in name]
     found = (
-        transformers_caveat(model.tensors.config, format, experts, model.other_names),
+        transformers_caveat(model.tensors.config, format, experts, others),
         vllm_caveat(model.architecture.family, format, fp8_activations),
     )
     return [caveat for caveat in found if caveat]
