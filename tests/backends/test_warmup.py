@@ -6,10 +6,8 @@ from unittest import mock
 
 import pytest
 import torch
-from triton.runtime.jit import JITFunction
 
 from moekit import MoE, Router, Routing, quantize_rows
-from moekit.backends.triton.backend import TritonBackend
 from moekit.kernels.launcher import Launcher
 from tests.kernels import offline
 from tests.support import build, random_weights
@@ -20,22 +18,7 @@ COUNTS = [*range(1, 140), *range(140, MOST, 37), 256, 512, 1024, 2048, MOST]
 
 @pytest.fixture
 def variants():
-    """Each kernel and key that a launch has asked Triton for."""
-    asked, run = set(), JITFunction.run
-
-    def note(function, key, *rest):
-        asked.add((function.__name__, key))
-
-    def look_up(function, *arguments, warmup, **options):
-        # Kernels that another test has compiled must not hide a miss.
-        with mock.patch.dict(function.device_caches[90][0], clear=True):
-            run(function, *arguments, warmup=True, **options)
-
-    with (
-        offline.compiling_for(90),
-        mock.patch.multiple(JITFunction, run=look_up, _do_compile=note),
-        mock.patch.object(TritonBackend, "declines", return_value=None),
-    ):
+    with offline.looking_up() as asked:
         yield asked
 
 

@@ -11,6 +11,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from moekit.backends.triton.backend import TritonBackend
 from moekit.tuning.records import Gpu
 
 SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
@@ -38,6 +39,27 @@ def compiling_for(architecture):
         mock.patch("moekit.backends.triton.backend.gpu_of", lambda device: gpu),
     ):
         yield kernels
+
+
+@contextlib.contextmanager
+def looking_up():
+    """Launches stop short of compiling. Gives each kernel and key that they ask Triton for."""
+    asked, run = set(), JITFunction.run
+
+    def note(function, key, *rest):
+        asked.add((function.__name__, key))
+
+    def look_up(function, *arguments, warmup, **options):
+        # Kernels that another test has compiled must not hide a miss.
+        with mock.patch.dict(function.device_caches[90][0], clear=True):
+            run(function, *arguments, warmup=True, **options)
+
+    with (
+        compiling_for(90),
+        mock.patch.multiple(JITFunction, run=look_up, _do_compile=note),
+        mock.patch.object(TritonBackend, "declines", return_value=None),
+    ):
+        yield asked
 
 
 def disassemble(kernel):
