@@ -1,9 +1,11 @@
 import importlib
 import importlib.util
+import sys
 from unittest import mock
 
 import pytest
 import torch
+from transformers.utils import is_torchvision_available
 
 from tests.integrations.installed import write_moekit_metadata
 
@@ -28,3 +30,23 @@ def vllm(tmp_path_factory):
         yield helpers
         destroy_model_parallel()
         destroy_distributed_environment()
+
+
+@pytest.fixture(scope="session")
+def sglang(tmp_path_factory):
+    """The helpers of `sglang_layers`, once SGLang has found the plug-in through its entry point."""
+    if not importlib.util.find_spec("sglang") or torch.cuda.is_available():
+        pytest.skip("needs SGLang and no GPU")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MOEKIT_SGLANG", "1")
+        patch.syspath_prepend(write_moekit_metadata(tmp_path_factory.mktemp("site")))
+        if not is_torchvision_available():
+            # SGLang's model configs import it, and its wheels need a CUDA build of torch.
+            for name in ("", ".transforms", ".transforms.functional"):
+                patch.setitem(sys.modules, f"torchvision{name}", mock.MagicMock())
+        from sglang.srt.plugins import load_plugins
+
+        load_plugins()
+        helpers = importlib.import_module("tests.integrations.sglang_layers")
+        with helpers.launched(chunked_prefill_size=16):
+            yield helpers

@@ -10,9 +10,9 @@ import sys
 import pytest
 
 from tests.backends.gpu import ALONE
+from tests.integrations.dialects import FORMATS
 from tests.integrations.installed import ROOT, write_moekit_metadata
 from tests.integrations.test_vllm_routing import RULES
-from tests.integrations.vllm_dialects import FORMATS
 
 pytestmark = [
     pytest.mark.gpu,
@@ -40,6 +40,7 @@ def run(folder, *arguments, **variables):
     """The output goes to a file in `folder` as it comes, so it outlives a run that is killed."""
     paths = [write_moekit_metadata(folder), ROOT / "src", os.environ.get("PYTHONPATH", "")]
     environment = os.environ | variables | {"PYTHONPATH": os.pathsep.join(map(str, paths))}
+    environment["VLLM_HOST_IP"] = "127.0.0.1"
     del environment["PYTEST_CURRENT_TEST"]  # under which Humming chooses other kernels
     command = [sys.executable, "-um", "tests.integrations.vllm_on_gpu", *arguments]
     log = folder / f"{'-'.join(arguments)}.log"
@@ -67,10 +68,11 @@ def test_the_plugin_matches_stock_vllm_eagerly_and_from_a_graph(dialect, tmp_pat
     assert all(error < distance(dialect) for error in errors["plug-in to stock"])
 
 
-@pytest.mark.parametrize("dialect", ["bf16", "fp8"])
+@pytest.mark.parametrize("dialect", ["bf16", "fp8", "compressed-int4"])
 def test_both_modular_formats_match_stock_vllm_with_padding_rows(dialect, tmp_path):
     errors = run(tmp_path, "compare_modular", dialect, **EXACT_SCALES)
     assert all(error < tolerance(dialect) for error in errors["standard"] + errors["batched"])
+    assert errors["standard padding"] == errors["batched padding"] == 0
 
 
 @pytest.mark.parametrize("rules", [list(RULES)[:3], list(RULES)[3:]], ids="+".join)
@@ -81,6 +83,11 @@ def test_fused_routing_matches_vllms_routers(rules, tmp_path):
 
 def test_the_routers_projection_matches_vllms(tmp_path):
     assert all(error < 1e-2 for error in run(tmp_path, "compare_projections").values())
+
+
+def test_a_shared_expert_runs_beside_the_fused_routing(tmp_path):
+    errors = run(tmp_path, "compare_shared_expert")
+    assert all(error < 1e-2 for error in errors["eager"] + errors["graph"])
 
 
 def test_in_fp8_the_plugin_is_no_further_from_fp32_than_vllms_default(tmp_path):

@@ -1,45 +1,20 @@
 """The plug-in in SGLang's real runner, on the CPU. It runs where SGLang is installed."""
 
-import importlib.util
 import logging
-from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
 
 from moekit import Activation, MoEError, Routing
 from moekit.integrations.sglang import register
-from tests.integrations.installed import write_moekit_metadata
+from tests.integrations.dialects import FORMATS
+from tests.integrations.launches import kernels_asked_for
 from tests.support import build, random_routing, random_rows, random_weights, relative_error
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("sglang"), reason="needs SGLang")
-
-
-@pytest.fixture(scope="module")
-def sglang(tmp_path_factory):
-    """SGLang's classes, once it has found the plug-in through its entry point."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("MOEKIT_SGLANG", "1")
-        patch.syspath_prepend(write_moekit_metadata(tmp_path_factory.mktemp("site")))
-        from sglang.srt.plugins import load_plugins
-
-        load_plugins()
-        from sglang.srt.layers.moe import MoeRunner, MoeRunnerBackend, MoeRunnerConfig
-        from sglang.srt.layers.moe.moe_runner.triton import TritonMoeQuantInfo
-        from sglang.srt.layers.moe.token_dispatcher.standard import StandardDispatchOutput
-        from sglang.srt.layers.moe.topk import StandardTopKOutput
-
-        def runner(**settings):
-            made = MoeRunner(MoeRunnerBackend.TRITON, MoeRunnerConfig(**settings))
-            made.fused_func = mock.Mock(name="SGLang's kernels, which need a GPU")
-            return made
-
-        def dispatched(x, routing):
-            chosen = StandardTopKOutput(routing.weights, routing.ids, None)
-            return StandardDispatchOutput(x, None, chosen)
-
-        yield SimpleNamespace(runner=runner, dispatched=dispatched, Weights=TritonMoeQuantInfo)
+DIALECTS = [
+    *("bf16", "fp8", "fp8-tensor", "modelopt-fp8", "compressed-fp8", "compressed-fp8-tensor"),
+    *("compressed-fp8-channel", "compressed-int8", "compressed-int4", "gptq"),
+]
 
 
 def fused(sglang, weights, *, interleaved=False, **fields):
@@ -63,9 +38,37 @@ def run(sglang, runner, quant_info, x, routing):
     return output
 
 
+def assert_left(sglang, runner, quant_info, routing, reason, caplog):
+    with caplog.at_level(logging.INFO, "moekit"):
+        for _ in range(2):
+            found = runner.run(sglang.dispatched(random_rows(9), routing), quant_info)
+            assert found is runner.fused_func.return_value
+    assert sum(f"to SGLang: {reason}" in message for message in caplog.messages) == 1
+
+
+@pytest.fixture(autouse=True)
+def _nothing_logged_yet(sglang):
+    from moekit.integrations.sglang.runner import _log_once
+
+    _log_once.cache_clear()
+
+
 @pytest.fixture
 def routing():
     return random_routing(9, 4, 2, holes=0.2)
+
+
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_the_loader_fills_weights_that_moekit_runs_without_a_copy(sglang, routing, dialect):
+    weights, x = random_weights(hidden=256, format=FORMATS[dialect]), random_rows(9, 256)
+    if FORMATS[dialect] == "fp8-tensor":  # SGLang would requantize one of the two
+        weights["up"].scale.copy_(weights["gate"].scale)
+    layer = sglang.loaded_layer(dialect, weights)
+    found = layer.run_moe_core(sglang.dispatched(x.clone(), routing)).hidden_states
+    assert relative_error(found, build("reference", weights)(x, routing)) < 1e-2
+    held = {one.untyped_storage().data_ptr() for one in layer.parameters()}
+    for name, tensor in (layer.scheme or layer.quant_method).runner.moekit._kept[1].named_buffers():
+        assert tensor.untyped_storage().data_ptr() in held, name
 
 
 @pytest.mark.parametrize("format", [None, "fp8-block"])
@@ -157,6 +160,26 @@ def test_new_weights_are_followed(sglang, routing):
         assert relative_error(found, build("reference", weights)(x, routing)) < 1e-2
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"chunked_prefill_size": 300},
+        {"chunked_prefill_size": -1, "max_prefill_tokens": 300},
+        {"chunked_prefill_size": 150, "tp_size": 2, "attn_dp_size": 2},
+    ],
+    ids=["chunked", "unchunked", "data-parallel"],
+)
+@pytest.mark.parametrize("no_combine", [False, True])
+def test_no_batch_needs_a_kernel_that_the_first_call_missed(sglang, flags, no_combine):
+    runner, quant_info = sglang.runner(no_combine=no_combine), fused(sglang, random_weights())
+    with sglang.launched(**flags), kernels_asked_for("sglang.runner") as asked:
+        run(sglang, runner, quant_info, random_rows(5), random_routing(5, 4, 2))
+        warm = set(asked)
+        for tokens in (*range(1, 300, 7), 300):
+            run(sglang, runner, quant_info, random_rows(tokens), random_routing(tokens, 4, 2))
+    assert warm and asked == warm
+
+
 def test_no_tokens(sglang):
     arguments = fused(sglang, random_weights()), random_rows(0), random_routing(0, 4, 2)
     assert run(sglang, sglang.runner(), *arguments).shape == (0, 128)
@@ -172,9 +195,11 @@ def test_a_dead_scale_is_refused(sglang, routing):
 @pytest.mark.parametrize(
     ("settings", "fields", "reason"),
     [
-        ({}, {"use_int8_w8a8": True}, "it sets use_int8_w8a8"),
-        ({}, {"use_fp8_w8a8": True}, "its FP8 scales are not in blocks"),
-        ({}, {"a2_scale": torch.ones(4)}, "it sets a2_scale"),
+        ({}, {"use_mxfp8": True}, "it sets use_mxfp8"),
+        ({}, {"use_int8_w8a8": True, "block_shape": [128, 128]}, "its INT8 scales are not per"),
+        ({}, {"use_int8_w8a16": True}, "its zero points or unsigned INT8 codes"),
+        ({}, {"use_int4_w4a16": True, "w13_zp": torch.ones(4)}, "its zero points or unsigned"),
+        ({}, {"use_int4_w4a16": True, "block_shape": [0, 256]}, "its weights are symmetric INT4"),
         ({"no_combine_rows": True}, {}, "it sets no_combine_rows"),
         ({"activation": "silu_rounded"}, {}, "activation is 'silu-rounded'"),
         (
@@ -188,11 +213,13 @@ def test_anything_else_is_left_to_sglang_with_one_line(
     sglang, routing, settings, fields, reason, caplog
 ):
     runner, quant_info = sglang.runner(**settings), fused(sglang, random_weights(), **fields)
-    with caplog.at_level(logging.INFO, "moekit"):
-        for _ in range(2):
-            found = runner.run(sglang.dispatched(random_rows(9), routing), quant_info)
-            assert found is runner.fused_func.return_value
-    assert sum(f"to SGLang: {reason}" in message for message in caplog.messages) == 1
+    assert_left(sglang, runner, quant_info, routing, reason, caplog)
+
+
+def test_scales_that_moekit_would_copy_are_left_to_sglang(sglang, routing, caplog):
+    quant_info = fused(sglang, random_weights(format="fp8-block"))
+    quant_info.w2_scale = quant_info.w2_scale.bfloat16()
+    assert_left(sglang, sglang.runner(), quant_info, routing, "its bfloat16 scales", caplog)
 
 
 def test_one_line_says_that_moekit_ran(sglang, routing, caplog):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from moekit import Activation, MoEError, Routing
-from tests.integrations.vllm_dialects import FORMATS, quantization
+from tests.integrations.dialects import FORMATS
 from tests.support import build, random_routing, relative_error
 
 
@@ -267,7 +267,7 @@ def test_a_models_own_class_of_experts_is_left_with_one_line(vllm, caplog):
 
 
 def test_gpt_oss_in_a_format_that_its_loader_finds_by_the_methods_name_is_left(vllm, caplog):
-    config = quantization("compressed-int4")
+    config = vllm.quantization("compressed-int4")
     (line,), is_stock = lines_for_two_layers(vllm, caplog, "gpt-oss", quant_config=config)
     assert "gpt-oss's loader" in line and is_stock
 

@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
+from tests.integrations.launches import kernels_asked_for
 from tests.support import random_routing, relative_error
 
 each_format = pytest.mark.parametrize("format", ["standard", "batched"])
@@ -70,3 +71,25 @@ def test_an_idle_rank(vllm, format):
     layers = vllm.behind_a_transport("bf16", vllm.make_weights("bf16"), format)
     routing = random_routing(0, vllm.EXPERTS, vllm.TOP_K)
     assert summed(layers, vllm.inputs(0)[0], routing).shape == (0, vllm.HIDDEN)
+
+
+@each_format
+def test_no_batch_needs_a_kernel_that_the_first_call_missed(vllm, format):
+    weights, prepare = vllm.make_weights("bf16"), vllm.BatchedPrepareAndFinalize.prepare
+
+    def at_full_capacity(*arguments, **keywords):
+        """As DeepEP's slabs always are."""
+        slabs, *rest = prepare(*arguments, **keywords)
+        return torch.nn.functional.pad(slabs, (0, 0, 0, 200 - slabs.shape[1])), *rest
+
+    def call(tokens):
+        summed([layer], vllm.inputs(tokens)[0], random_routing(tokens, vllm.EXPERTS, vllm.TOP_K))
+
+    whole_slabs = mock.patch.object(vllm.BatchedPrepareAndFinalize, "prepare", at_full_capacity)
+    with whole_slabs, kernels_asked_for("vllm.method") as asked:
+        layer, _ = vllm.behind_a_transport("bf16", weights, format, capacity=200, max_tokens=200)
+        call(5)
+        warm = set(asked)
+        for tokens in (*range(1, 200, 7), 200):
+            call(tokens)
+    assert warm and asked == warm

@@ -9,6 +9,7 @@ import torch
 
 from moekit import Routing
 from moekit.backends.interface import Backend
+from tests.integrations.launches import kernels_asked_for
 from tests.support import relative_error
 
 RULES = {
@@ -127,6 +128,19 @@ def test_batch_invariance_keeps_one_router_for_all_sizes(vllm, monkeypatch):
     layer, (x, logits) = with_a_gpus_router(vllm, vllm.make_weights("bf16")), vllm.inputs(1)
     with stock_routing(layer, x):
         assert not layer(x, logits).any()
+
+
+def test_neither_router_needs_a_kernel_that_the_first_call_missed(vllm):
+    with kernels_asked_for("vllm.method") as asked:
+        layer = with_a_gpus_router(vllm, vllm.make_weights("bf16"), max_tokens=200)
+        layer(*vllm.inputs(5))
+        warm = set(asked)
+        for tokens in (2, *range(1, 200, 7), 200):
+            x, logits = vllm.inputs(tokens)
+            layer(x, logits)
+            with stock_routing(layer, x):
+                layer(x, logits, is_padding=torch.zeros(tokens, dtype=torch.bool))
+    assert warm and asked == warm
 
 
 @pytest.fixture

@@ -18,17 +18,54 @@ from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
     MoEPrepareAndFinalizeNoDPEPModular,
 )
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+from vllm.model_executor.layers.quantization import (
+    auto_awq,
+    auto_gptq,
+    fp8,
+    modelopt,
+    moe_wna16,
+    mxfp4,
+)
+from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
 from vllm.model_executor.layers.quantization.online.requantization import (
     skip_checkpoint_backend_selection,
 )
 from vllm.v1.worker.workspace import init_workspace_manager
 
 import moekit
-from tests.integrations.vllm_dialects import FORMATS, checkpoint, gpt_oss_checkpoint, quantization
+from tests.integrations.dialects import (
+    FORMATS,
+    checkpoint,
+    compressed_config,
+    gpt_oss_checkpoint,
+    gptq_config,
+)
 from tests.support import build, random_rows, random_weights
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 EXPERTS, TOP_K, HIDDEN, INTERMEDIATE = 8, 2, 512, 256
+
+
+def quantization(dialect):
+    if dialect.startswith("compressed-"):
+        return compressed_tensors.CompressedTensorsConfig.from_config(compressed_config(dialect))
+    return {
+        "bf16": lambda: None,
+        "fp8": lambda: fp8.Fp8Config(weight_block_size=[128, 128]),
+        "fp8-tensor": fp8.Fp8Config,
+        "modelopt-fp8": lambda: modelopt.ModelOptFp8Config("FP8", True, None, []),
+        "modelopt-mxfp8": lambda: modelopt.ModelOptMxFp8Config(True, None, []),
+        "modelopt-nvfp4": lambda: modelopt.ModelOptNvFp4Config("NVFP4", True),
+        "gptq": lambda: auto_gptq.AutoGPTQConfig.from_config(gptq_config(4)),
+        "gptq-int8": lambda: auto_gptq.AutoGPTQConfig.from_config(gptq_config(8)),
+        "awq": lambda: auto_awq.AutoAWQConfig.from_config(
+            {"bits": 4, "group_size": 128, "zero_point": True}
+        ),
+        "mxfp4": mxfp4.Mxfp4Config,
+        "gpt-oss": mxfp4.GptOssMxfp4Config,
+        "gpt-oss-bf16": lambda: None,
+        "moe-wna16": lambda: moe_wna16.MoeWNA16Config.from_config(gptq_config(4)),
+    }[dialect]()
 
 
 def make_weights(dialect, intermediate=INTERMEDIATE, **keywords):

@@ -3,6 +3,7 @@
 It prints the figures as JSON.
 """
 
+import contextlib
 import faulthandler
 import functools
 import json
@@ -20,23 +21,54 @@ import moekit
 from moekit.experts import backend_of
 from tests.backends.gpu import compilations, host_microseconds
 from tests.integrations import vllm_layers
+from tests.integrations.dialects import FORMATS
 from tests.integrations.test_vllm_routing import RULES, settings_of
-from tests.integrations.vllm_dialects import FORMATS
-from tests.integrations.vllm_layers import EXPERTS, TOP_K, Layer, inputs, make_weights
+from tests.integrations.vllm_layers import (
+    DEVICE,
+    EXPERTS,
+    HIDDEN,
+    TOP_K,
+    Layer,
+    inputs,
+    make_weights,
+)
 from tests.support import relative_error
+
+PREFILL = 300
+
+
+def stock_backend(dialect):
+    """Triton wherever vLLM has it for the dialect on Hopper."""
+    in_humming = ("mxfp", "nvfp4", "gptq", "awq")
+    return "humming" if any(word in dialect for word in in_humming) else "triton"
 
 
 def _stock(dialect, weights, **settings):
     """The plug-in leaves a layer with a named backend alone."""
     # Marlin, its only backend on Hopper, comes as PTX that needs a newer driver than CUDA 13.0's.
     dialect = "mxfp4" if dialect == "compressed-mxfp4" else dialect
-    format = str(FORMATS[dialect])
-    in_triton = format in ("None", "int8") or format.startswith("fp8") or dialect == "gpt-oss"
-    layer = Layer(
-        dialect, backend="triton" if in_triton else "humming", max_tokens=2048, **settings
-    )
-    assert type(layer.experts.quant_method).__module__.startswith("vllm.")
-    return layer.load(weights)
+    backend = stock_backend(dialect)
+    with _two_humming_configs() if backend == "humming" else contextlib.nullcontext():
+        layer = Layer(dialect, backend=backend, max_tokens=2048, **settings)
+        assert type(layer.experts.quant_method).__module__.startswith("vllm.")
+        return layer.load(weights)
+
+
+def _two_humming_configs():
+    """Its first call compiles the kernels of all batch sizes. Keep those of the two in use."""
+    from vllm.utils import humming
+
+    choose = humming.get_heuristics_config
+
+    def two(**layer):
+        configs = choose(**layer)
+        small, large = (
+            next(config for low, high, config in configs if low < tokens * TOP_K <= high)
+            for tokens in (1, PREFILL)
+        )
+        return [[0, PREFILL // 2, small], [PREFILL // 2, 2**30, large]]
+
+    return mock.patch.object(humming, "get_heuristics_config", two)
 
 
 def _weights(dialect):
@@ -65,7 +97,7 @@ def _note(*words):
 
 def _batches():
     # Several single tokens, since the quantization error of one is noisy.
-    return {"prefill": [inputs(300)], "decode": [inputs(1) for _ in range(16)]}
+    return {"prefill": [inputs(PREFILL)], "decode": [inputs(1) for _ in range(16)]}
 
 
 def _outputs(call, batches):
@@ -114,23 +146,34 @@ def compare_projections():
     plugged(*inputs(1))
     for tokens in (1, 2, 5, 8):
         x, logits = inputs(tokens)
-        is_padding = torch.zeros(tokens, dtype=torch.bool, device="cuda")
+        is_padding = torch.zeros(tokens, dtype=torch.bool, device=DEVICE)
         with mock.patch("torch.nn.functional.linear", side_effect=AssertionError):
             found = plugged(x, logits, is_padding)
         errors[tokens] = relative_error(found, stock(x, logits, is_padding))
     return errors
 
 
+def compare_shared_expert():
+    """vLLM runs that of a few tokens on another stream."""
+    weights, batches = make_weights("bf16"), _batches()
+    shared = torch.nn.Linear(HIDDEN, HIDDEN, dtype=torch.bfloat16, device=DEVICE)
+    plugged = Layer("bf16", shared_experts=shared).load(weights)
+    eager = _outputs(plugged, batches)
+    replayed = _outputs(functools.partial(_replayed, plugged), batches)
+    stock = _outputs(_stock("bf16", weights, shared_experts=shared), batches)
+    return _errors("eager", eager, stock) | _errors("graph", replayed, stock)
+
+
 def compare_modular(dialect):
     """vLLM's own router gives the padding rows no expert. They hold NaN."""
     weights, (x, logits) = _weights(dialect), inputs(48)
-    is_padding = torch.arange(48, device="cuda") >= 41
+    is_padding = torch.arange(48, device=DEVICE) >= 41
     stock, errors = _stock(dialect, weights)(x, logits, is_padding), {}
     x[is_padding] = torch.nan
     for format in ("standard", "batched"):
         ranks = vllm_layers.behind_a_transport(dialect, weights, format, capacity=64)
         found = sum(layer(x, logits, is_padding).float() for layer in ranks)
-        assert not found[is_padding].any()
+        errors[f"{format} padding"] = int(found[is_padding].count_nonzero())
         errors |= _errors(format, {"rows": found[~is_padding]}, {"rows": stock[~is_padding]})
     return errors
 
@@ -142,7 +185,7 @@ def compiles_after_the_first_call(dialect):
     with compilations() as later:
         for tokens in range(1, 13):
             layer(*inputs(tokens))
-            layer(*inputs(tokens), torch.zeros(tokens, dtype=torch.bool, device="cuda"))
+            layer(*inputs(tokens), torch.zeros(tokens, dtype=torch.bool, device=DEVICE))
     return {"first": len(first), "later": later}
 
 

@@ -6,7 +6,7 @@ from typing import Any, Generic, Self, TypeVar
 import torch
 
 from moekit.errors import MoEError
-from moekit.formats.format import Format
+from moekit.formats.format import GROUP_SIZES, Format
 from moekit.formats.gate_up import split_gate_up
 from moekit.formats.weights import Weight
 
@@ -62,3 +62,13 @@ def block_format(block: Iterable[int]) -> Format:
     if rows != columns:
         raise MoEError(f"the FP8 blocks are {rows} x {columns}; expected square ones")
     return Format("fp8-block", group=rows)
+
+
+def integer_format(bits: int, group: int, zero_points: bool) -> Format:
+    """A `group` of -1 is a whole row."""
+    if (bits, group, zero_points) == (8, -1, False):
+        return Format("int8")
+    if group not in GROUP_SIZES or bits not in ((4,) if zero_points else (4, 8)):
+        kind = "asymmetric" if zero_points else "symmetric"
+        raise MoEError(f"its weights are {kind} INT{bits} with a group size of {group}")
+    return Format(f"int{bits}", group=group, zero_points=zero_points)

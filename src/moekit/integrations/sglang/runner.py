@@ -13,6 +13,7 @@ from sglang.srt.layers.moe.token_dispatcher.standard import (
     StandardDispatchOutput,
 )
 from sglang.srt.layers.moe.topk import StandardTopKOutput
+from sglang.srt.runtime_context import get_parallel, get_schedule, max_prefill_buffer_tokens
 
 from moekit.backends.triton.availability import why_unavailable
 from moekit.errors import MoEError
@@ -20,6 +21,7 @@ from moekit.experts import Experts
 from moekit.formats.weights import format_name
 from moekit.integrations.borrowing import Loan
 from moekit.integrations.sglang import weights
+from moekit.integrations.warming import warm_up_like
 from moekit.options import Options
 from moekit.routing import Routing, find_holes
 
@@ -40,7 +42,14 @@ def run(
             runner, quant_info
         )
         if isinstance(experts, Experts):
-            return StandardCombineInput(_output(experts, dispatch_output, runner.config))
+            x, chosen = dispatch_output.hidden_states, dispatch_output.topk_output
+            routing = Routing(chosen.topk_ids, chosen.topk_weights)
+            output = functools.partial(_output, experts, runner.config)
+            # A layer's first call is before SGLang captures its graphs or takes a request.
+            if not hasattr(runner, "moekit_is_warm"):
+                warm_up_like(experts, _max_tokens(), x.dtype, routing, output)
+                runner.moekit_is_warm = True
+            return StandardCombineInput(output(x, routing))
         _log_once(f"moekit leaves experts to SGLang: {experts}")
     return original(runner, dispatch_output, quant_info, *arguments, **keywords)
 
@@ -86,9 +95,13 @@ def _borrowed(runner: Any, quant_info: Any) -> Experts | str:
     return runner.moekit.get([getattr(quant_info, one) for one in weights.TENSORS], settings, build)
 
 
-def _output(experts: Experts, dispatched: Any, config: Any) -> torch.Tensor:
-    x, chosen = dispatched.hidden_states, dispatched.topk_output
-    routing = Routing(chosen.topk_ids, chosen.topk_weights)
+def _max_tokens() -> int:
+    """Under data-parallel attention the layer gets the tokens of every rank."""
+    own = max_prefill_buffer_tokens() or get_schedule().max_prefill_tokens
+    return own * get_parallel().attn_dp_size
+
+
+def _output(experts: Experts, config: Any, x: torch.Tensor, routing: Routing) -> torch.Tensor:
     if config.no_combine:
         # The routed scale belongs to the sum, which is then the model's.
         routes = experts.routes(x, routing)

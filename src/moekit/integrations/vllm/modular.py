@@ -9,6 +9,7 @@ import torch
 from vllm.model_executor.layers.fused_moe import modular_kernel, topk_weight_and_reduce
 from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
 
+from moekit.experts import backend_of
 from moekit.parallel.slabs import slab_routing
 from moekit.routing import Routing
 
@@ -68,6 +69,8 @@ class _StandardExperts(_ModularExperts):
 class _BatchedExperts(_ModularExperts):
     """`[local experts, capacity, hidden]` slabs. The transport weights and sums the outputs."""
 
+    _is_warm = False
+
     @staticmethod
     def activation_format() -> Any:
         return modular_kernel.FusedMoEActivationFormat.BatchedExperts
@@ -90,9 +93,14 @@ class _BatchedExperts(_ModularExperts):
         **_: Any,
     ) -> None:
         local, capacity, _hidden = hidden_states.shape
+        experts, rows = self.method.experts(self.layer), hidden_states.flatten(0, 1)
+        counts = expert_tokens_meta.expert_num_tokens[:local]
+        if not self._is_warm:
+            # DeepEP's slabs have one shape, so only the expected rows choose the kernels.
+            most = min(len(rows), self.method.moe.max_num_tokens * topk_ids.shape[1])
+            for expected in backend_of(experts).warmup_sizes(most, 1):
+                experts.forward(rows, slab_routing(torch.zeros_like(counts), capacity, expected))
+            self._is_warm = True
         # On average a rank receives as many routes as it sends.
-        routing = slab_routing(
-            expert_tokens_meta.expert_num_tokens[:local], capacity, topk_ids.numel()
-        )
-        rows = self.method.experts(self.layer).forward(hidden_states.flatten(0, 1), routing)
-        output.copy_(rows.view_as(output))
+        routing = slab_routing(counts, capacity, topk_ids.numel())
+        output.copy_(experts.forward(rows, routing).view_as(output))

@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 from moekit.errors import MoEError
-from moekit.formats.format import GROUP_SIZES, Format
-from moekit.integrations.borrowing import block_format
+from moekit.formats.format import Format
+from moekit.integrations.borrowing import block_format, integer_format
 from moekit.integrations.vllm import conversions
 
 PROJECTIONS = ("w13", "w2")
@@ -77,26 +77,17 @@ def _by_class(method: Any) -> Storage:
         case "CompressedTensorsW8A8Int8MoEMethod":
             return Storage(Format("int8"))
         case "CompressedTensorsWNA16MoEMethod" if method.weight_quant.actorder != "group":
-            format = _integers(method.num_bits, method.group_size, not method.symmetric)
+            format = integer_format(method.num_bits, method.group_size, not method.symmetric)
             zeros = "weight_zero_point" if format.zero_points else None
             convert = conversions.compressed_tensors(format)
             return Storage(format, "weight_packed", zero_point=zeros, convert=convert)
         case "AutoGPTQMoEMethod":
             config = method.quant_config
-            format = _integers(config.weight_bits, config.group_size, not config.is_sym)
+            format = integer_format(config.weight_bits, config.group_size, not config.is_sym)
             if not (format.zero_points or config.desc_act):
                 return Storage(format, "qweight", "scales", convert=conversions.gptq(format))
         case "AutoAWQMoEMethod" if method.quant_config.zero_point:
-            format = _integers(4, method.quant_config.group_size, zero_points=True)
+            format = integer_format(4, method.quant_config.group_size, zero_points=True)
             convert = conversions.awq(format)
             return Storage(format, "qweight", "scales", zero_point="qzeros", convert=convert)
     raise MoEError("moekit does not read the weights of this method")
-
-
-def _integers(bits: int, group: int, zero_points: bool) -> Format:
-    if (bits, group, zero_points) == (8, -1, False):
-        return Format("int8")
-    if group not in GROUP_SIZES or bits not in ((4,) if zero_points else (4, 8)):
-        kind = "asymmetric" if zero_points else "symmetric"
-        raise MoEError(f"its weights are {kind} INT{bits} with a group size of {group}")
-    return Format(f"int{bits}", group=group, zero_points=zero_points)

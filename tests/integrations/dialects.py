@@ -1,4 +1,4 @@
-"""The checkpoint dialects that the plug-in takes: vLLM's config for each, and what it stores."""
+"""The checkpoint dialects that the servers' plug-ins take: their configs and their tensors."""
 
 import torch
 
@@ -33,76 +33,40 @@ FORMATS = {
 _INPUT_SCALE = 0.125
 
 
-def compressed(layout, weights, inputs=None):
-    from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
+def compressed_config(dialect):
+    """The `quantization_config` of a checkpoint that compressed-tensors wrote."""
 
-    scheme = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
-    config = {"format": layout, "config_groups": {"all": scheme}}
-    return compressed_tensors.CompressedTensorsConfig.from_config(config)
-
-
-def numbers(kind, bits, strategy, **more):
-    return {"type": kind, "num_bits": bits, "strategy": strategy, "symmetric": True, **more}
-
-
-def quantization(dialect):
-    from vllm.model_executor.layers.quantization import auto_awq, auto_gptq, fp8, modelopt, mxfp4
+    def numbers(kind, bits, strategy, **more):
+        return {"type": kind, "num_bits": bits, "strategy": strategy, "symmetric": True, **more}
 
     def eight(kind, weights, inputs, **more):
         dynamic = {"dynamic": inputs != "tensor", "group_size": 128 if inputs == "group" else None}
         schemes = numbers(kind, 8, weights, **more), numbers(kind, 8, inputs, **dynamic)
-        return compressed(f"{kind}-quantized", *schemes)
+        return f"{kind}-quantized", *schemes
 
     def packed(bits, group, **more):
-        return compressed("pack-quantized", numbers("int", bits, "group", group_size=group, **more))
-
-    def gptq(bits):
-        config = {"bits": bits, "group_size": 128, "desc_act": False, "sym": True}
-        return auto_gptq.AutoGPTQConfig.from_config({"quant_method": "gptq", **config})
+        return "pack-quantized", numbers("int", bits, "group", group_size=group, **more), None
 
     microscaling = {"group_size": 32, "scale_dtype": torch.uint8}
-    return {
-        "bf16": lambda: None,
-        "fp8": lambda: fp8.Fp8Config(weight_block_size=[128, 128]),
-        "fp8-tensor": fp8.Fp8Config,
-        "modelopt-fp8": lambda: modelopt.ModelOptFp8Config("FP8", True, None, []),
-        "modelopt-mxfp8": lambda: modelopt.ModelOptMxFp8Config(True, None, []),
-        "modelopt-nvfp4": lambda: modelopt.ModelOptNvFp4Config("NVFP4", True),
-        "compressed-fp8": lambda: eight("float", "block", "group", block_structure=[128, 128]),
-        "compressed-fp8-tensor": lambda: eight("float", "tensor", "tensor"),
-        "compressed-fp8-channel": lambda: eight("float", "channel", "token"),
-        "compressed-mxfp8": lambda: compressed(
-            "mxfp8-quantized", numbers("float", 8, "group", **microscaling)
-        ),
-        "compressed-mxfp4": lambda: compressed(
-            "mxfp4-pack-quantized", numbers("float", 4, "group", **microscaling)
-        ),
-        "compressed-nvfp4": lambda: compressed(
-            "nvfp4-pack-quantized", numbers("float", 4, "tensor_group", group_size=16)
-        ),
-        "compressed-int8": lambda: eight("int", "channel", "token"),
-        "compressed-w8a16": lambda: packed(8, 128),
-        "compressed-int4": lambda: packed(4, 128),
-        "compressed-int4-asymmetric": lambda: packed(4, 32, symmetric=False),
-        "gptq": lambda: gptq(4),
-        "gptq-int8": lambda: gptq(8),
-        "awq": lambda: auto_awq.AutoAWQConfig.from_config(
-            {"bits": 4, "group_size": 128, "zero_point": True}
-        ),
-        "mxfp4": mxfp4.Mxfp4Config,
-        "gpt-oss": mxfp4.GptOssMxfp4Config,
-        "gpt-oss-bf16": lambda: None,
-        # Two that the plug-in does not take.
-        "compressed-int4-256": lambda: packed(4, 256),
-        "moe-wna16": _moe_wna16,
-    }[dialect]()
+    layout, weights, inputs = {
+        "fp8": eight("float", "block", "group", block_structure=[128, 128]),
+        "fp8-tensor": eight("float", "tensor", "tensor"),
+        "fp8-channel": eight("float", "channel", "token"),
+        "mxfp8": ("mxfp8-quantized", numbers("float", 8, "group", **microscaling), None),
+        "mxfp4": ("mxfp4-pack-quantized", numbers("float", 4, "group", **microscaling), None),
+        "nvfp4": ("nvfp4-pack-quantized", numbers("float", 4, "tensor_group", group_size=16), None),
+        "int8": eight("int", "channel", "token"),
+        "w8a16": packed(8, 128),
+        "int4": packed(4, 128),
+        "int4-asymmetric": packed(4, 32, symmetric=False),
+        "int4-256": packed(4, 256),  # which the plug-ins do not take
+    }[dialect.removeprefix("compressed-")]
+    scheme = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
+    return {"format": layout, "config_groups": {"all": scheme}}
 
 
-def _moe_wna16():
-    from vllm.model_executor.layers.quantization.moe_wna16 import MoeWNA16Config
-
-    config = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False}
-    return MoeWNA16Config.from_config(config)
+def gptq_config(bits):
+    return {"quant_method": "gptq", "bits": bits, "group_size": 128, "desc_act": False, "sym": True}
 
 
 def checkpoint(dialect, weights):
