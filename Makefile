@@ -10,11 +10,12 @@ TORCH ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),torch>=2.11,torch
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest --quiet --numprocesses $(WORKERS)
+SERVER_PYTEST := PYTHONPATH=$(CURDIR)/.venv/servers $(PYTEST) --forbid-skips
 
 # Through the environment, so that the shell does not read the prompt's quotes.
 export MODEL PROMPT
 
-.PHONY: demo test test-versions lint clean
+.PHONY: demo test test-versions test-servers lint clean
 
 demo: .venv/installed
 	$(BIN)/moekit generate "$$MODEL" "$$PROMPT"
@@ -31,6 +32,12 @@ test-versions: .venv/installed-dev
 	$(INSTALL) --upgrade --no-warn-conflicts --target .venv/oldest-transformers 'transformers==5.17.*'
 	PYTHONPATH=$(CURDIR)/.venv/oldest-transformers $(PYTEST) -m "not model" \
 		-p no:huggingface_hub tests/checkpoints tests/cli tests/integrations
+
+# The plug-ins in the servers' own layers, where there is no GPU. Each server patches PyTorch and
+# transformers, so they do not share a process.
+test-servers: .venv/installed-servers
+	$(SERVER_PYTEST) tests/integrations/test_vllm*.py
+	$(SERVER_PYTEST) --numprocesses 0 tests/integrations/test_sglang.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -55,4 +62,17 @@ clean:
 
 .venv/installed-dev: .venv/installed
 	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+# The servers' requirements are gigabytes of CUDA libraries, and two different releases of torch.
+# The second list is what their MoE layers import.
+.venv/installed-servers: .venv/installed-dev Makefile
+	rm -rf .venv/servers
+	$(INSTALL) --no-compile --target .venv/servers --no-deps \
+		vllm==0.35.0 sglang==1.0.1 xgrammar==0.2.9 gguf
+	$(INSTALL) --no-compile --target .venv/servers --no-warn-conflicts \
+		aiohttp apache-tvm-ffi==0.1.11 blake3 cachetools cbor2 cloudpickle dill einops jsonschema \
+		llguidance meteorjson msgspec openai opentelemetry-api partial-json-parser \
+		prometheus-client py-cpuinfo pybase64 pyzmq requests sentencepiece tiktoken uvloop xxhash \
+		zstandard
 	touch $@
