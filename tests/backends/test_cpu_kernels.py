@@ -9,7 +9,7 @@ import torch
 
 from moekit import Activation, Format, QuantizedWeight, Routing, quantize
 from moekit.activation import activate
-from moekit.backends.cpu import matrices, native
+from moekit.backends.cpu import matrices, native, workspace
 from moekit.experts import backend_of
 from moekit.formats.tensors import parts_of, weight_from_parts
 from moekit.formats.weights import as_float
@@ -54,13 +54,14 @@ SIZE = 301
 @pytest.fixture(autouse=True)
 def _poisoned_workspace(monkeypatch):
     """A kernel that uses what nothing wrote gets NaN."""
-    carve = native._carve
+    acquire = workspace.acquire
 
-    def poisoned(**sizes):
-        workspace, addresses = carve(**sizes)
-        return workspace.fill_(0xFF), addresses
+    def poisoned(*sizes):
+        found = acquire(*sizes)
+        found.memory.fill_(0xFF)
+        return found
 
-    monkeypatch.setattr(native, "_carve", poisoned)
+    monkeypatch.setattr(workspace, "acquire", poisoned)
 
 
 def every_code(format, dtype):

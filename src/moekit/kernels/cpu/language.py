@@ -62,7 +62,8 @@ class Value:
     __floordiv__, __mod__ = _operator("udiv"), _operator("urem")
     __and__, __or__ = _operator("and_"), _operator("or_")
     __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
-    __lt__, __le__, __gt__, __ge__, equals = map(_comparison, ("<", "<=", ">", ">=", "=="))
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
+    equals, differs = map(_comparison, ("==", "!="))
 
     def __bool__(self) -> bool:
         raise TypeError("a Value is not known until the kernel runs; use `when` or `where`")

@@ -166,11 +166,13 @@ def _packed_tasks(
     step = step_columns(instruction_set())
     padded = ceil_div(matrix.columns, step) * step
     values = this.scratch + atomic_add(this.address_of("next_thread"), 1) * this.scratch_stride
-    packed, packed_tile = values + 4 * padded, Variable(0)
+    packed, packed_source = values + 4 * padded, Variable(0)
     for index in _tasks(this, this.tile_count * ceil_div(matrix.rows, BLOCK_N)):
         task = _Task(this, layer, matrix, index)
-        with when(task.tile > packed_tile.value):
-            packed_tile.value = task.tile
+        # Tiles of one route share their packing if they share a row, as a token's experts do.
+        source = where(task.routes > 1, task.tile, row_of(task.slot(constant(0))))
+        with when(source.differs(packed_source.value)):
+            packed_source.value = source
             pack = where(task.takes_gemv, matrix.gemv_pack, matrix.gemm_pack)
             for route in loop(0, task.routes):
                 call(
