@@ -53,7 +53,7 @@ def reading(weights: dict[str, Weight]) -> Call:
 def kt_kernel(format: str, weights: dict[str, Weight], threads: int, max_tokens: int) -> Call:
     """Through its extension, since its wrapper needs a GPU. It quantizes the weights itself.
 
-    Its caller spins while its workers run, so the caller counts as one of the threads.
+    The thread of its task queue spins while its workers run, so it counts as one of the threads.
     """
     from kt_kernel import kt_kernel_ext as kt
 

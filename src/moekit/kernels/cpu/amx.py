@@ -30,7 +30,7 @@ from moekit.kernels.cpu.language import (
     store,
     when,
 )
-from moekit.kernels.cpu.product import ProductKernel, prefetch_bytes
+from moekit.kernels.cpu.product import STREAMS, ProductKernel, prefetch_bytes
 from moekit.kernels.cpu.records import BLOCK_N, MatrixRecord
 
 # A tile is 16 rows of 64 bytes, which is 32 columns of bf16. A step of the decoders is four tiles.
@@ -48,14 +48,15 @@ def tile_instruction(name: str, *registers: int, address: Value | None = None) -
 
 
 class _NextBlock:
-    """Prefetches the next rows in address order, evenly over all passes through these."""
+    """Prefetches the next rows in streams, evenly over all passes through the current ones."""
 
-    def __init__(self, start: WeightRow, passes: Value) -> None:
+    def __init__(self, start: WeightRow, per_row: Value, passes: Value) -> None:
         self._address, self._size = Variable(start.data), STEP * start.encoding.bits // 8
-        self._advance = ceil_div(constant(self._size), passes)
+        self._advance = ceil_div(constant(self._size), passes * STREAMS)
+        self._span = per_row * (BLOCK_N // STREAMS)
 
-    def prefetch_step(self) -> None:
-        prefetch_bytes(self._address.value, self._size, level=2)
+    def prefetch_step(self, row: Value) -> None:
+        prefetch_bytes(self._address.value + row % STREAMS * self._span, self._size, level=2)
         self._address.value += self._advance
 
 
@@ -86,9 +87,10 @@ class AmxGemm(ProductKernel):
         configuration, results = stack(len(_CONFIGURATION)), stack(4 * TILE_BYTES)
         store(configuration, constant(_CONFIGURATION, I8))
         tile_instruction("ldtilecfg", address=configuration)
-        self.prefetch_next_scales(fields, expert, first_row)
+        self.prefetch_scales(fields, expert, first_row + BLOCK_N, BLOCK_N)
         ahead = _NextBlock(
             WeightRow(self.encoding, fields, expert, first_row + BLOCK_N),
+            fields.data_per_row,
             passes=ceil_div(routes, 2 * SIDE),
         )
         for route in loop(0, routes, 2 * SIDE):
@@ -133,7 +135,7 @@ class AmxGemm(ProductKernel):
                             source = WeightRow(self.encoding, matrix, expert, first_row + row)
                             length = None if whole else matrix.columns - column
                             decoder = WeightStep(source, column, length)
-                            ahead.prefetch_step()
+                            ahead.prefetch_step(row)
                             for index, vector in enumerate(decoder.bf16()):
                                 store(filling + (index * BLOCK_N + row) * ROW_BYTES, vector)
 

@@ -43,7 +43,7 @@ class Gemm(ProductKernel):
         height, step = instruction_set().lanes // 2, step_columns(instruction_set())
         block_k = PANEL_BYTES // height // self.itemsize
         stride = self.packed_stride(fields.columns)
-        self.prefetch_next_scales(fields, expert, first_row)
+        self.prefetch_scales(fields, expert, first_row + BLOCK_N, BLOCK_N)
         for start in loop(0, fields.columns, block_k):
             stop = at_most(start + block_k, fields.columns)
             size = ceil_div(stop - start, step) * (step * self.itemsize)

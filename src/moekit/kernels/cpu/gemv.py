@@ -8,23 +8,22 @@ from moekit.kernels.cpu.language import (
     Value,
     Variable,
     at_most,
+    ceil_div,
     constant,
     instruction_set,
     load,
     loop,
     multiply_add,
-    prefetch,
     store,
+    where,
     zeros,
 )
-from moekit.kernels.cpu.product import ProductKernel, prefetch_bytes
+from moekit.kernels.cpu.product import STREAMS, ProductKernel, prefetch_bytes
 from moekit.kernels.cpu.records import BLOCK_N, MatrixRecord
 
-# Rows that are multiplied together, which share the loads of the activations.
-ROWS = 2
-# The hardware's prefetcher stops at each page, and alone leaves much of the bandwidth unused.
-PREFETCH_BYTES = 4096
-PREFETCH_LEVEL = 2
+# The rows of a block that each stream reads, in order. It prefetches this many bytes ahead.
+SPAN = BLOCK_N // STREAMS
+PREFETCH_BYTES = 1024
 
 
 class Gemv(ProductKernel):
@@ -40,25 +39,34 @@ class Gemv(ProductKernel):
     ) -> None:
         fields = Fields(MatrixRecord, matrix)
         stride = self.packed_stride(fields.columns)
-        for row in loop(0, rows, ROWS):
-            indexes = [first_row + at_most(row + offset, rows - 1) for offset in range(ROWS)]
-            weights = [WeightRow(self.encoding, fields, expert, index) for index in indexes]
-            if self.encoding.scale_type is not None:
-                prefetch(weights[0].scale + 16 * fields.scale_per_row, level=2)
+        lead = at_most(
+            ceil_div(constant(8 * PREFETCH_BYTES // self.encoding.bits), fields.columns), SPAN
+        )
+        for row in loop(0, at_most(rows, SPAN)):
+            # One row of each stream, which share the loads of the activations.
+            indexes = [row + stream * SPAN for stream in range(STREAMS)]
+            weights = [
+                WeightRow(self.encoding, fields, expert, first_row + at_most(index, rows - 1))
+                for index in indexes
+            ]
+            # At the end of its span, a stream goes on in the next block.
+            ahead = where(row + lead < SPAN, lead, lead + BLOCK_N - SPAN) * fields.data_per_row
+            self.prefetch_scales(fields, expert, first_row + BLOCK_N + row * STREAMS, STREAMS)
             # A second route finds the weights in the L1 cache.
             for route in loop(0, routes):
-                totals = self._dot(weights, packed + route * stride, fields.columns)
-                store(sums + 4 * (route * BLOCK_N + row), totals)
+                totals = self._dot(weights, packed + route * stride, fields.columns, ahead)
+                for stream, index in enumerate(indexes):
+                    store(sums + 4 * (route * BLOCK_N + index), totals[stream])
 
-    def _dot(self, weights: list[WeightRow], activations: Value, columns: Value) -> Value:
+    def _dot(
+        self, weights: list[WeightRow], activations: Value, columns: Value, ahead: Value
+    ) -> Value:
         lanes = instruction_set().lanes
         accumulators = [Variable(zeros(lanes)) for _ in weights]
         for column, length in steps(constant(0), columns):
-            for index, (row, accumulator) in enumerate(zip(weights, accumulators, strict=True)):
+            for row, accumulator in zip(weights, accumulators, strict=True):
                 step = WeightStep(row, column, length)
-                # One stream of addresses in order, as if the rows were read one after another.
-                ahead = weights[0].data + (step.address - row.data) * ROWS + index * step.size
-                prefetch_bytes(ahead + PREFETCH_BYTES, step.size, level=PREFETCH_LEVEL)
+                prefetch_bytes(step.address + ahead, step.size, level=2)
                 accumulator.value = self.add_step(step, activations + 4 * column, accumulator.value)
         return vectors.sum_lanes([accumulator.value for accumulator in accumulators])
 

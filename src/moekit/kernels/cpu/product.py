@@ -17,7 +17,10 @@ from moekit.kernels.cpu.language import (
     prefetch,
     store,
 )
-from moekit.kernels.cpu.records import BLOCK_N
+
+# A block of weights is read at this many places at once. The hardware's prefetcher follows each
+# page by itself, and one page at a time leaves up to a fifth of a core's bandwidth unused.
+STREAMS = 4
 
 
 class ProductKernel(abc.ABC):
@@ -71,11 +74,11 @@ class ProductKernel(abc.ABC):
                     vector = vectors.pair_to_bf16(*vector.split(16))
                 yield column + index * len(order), vector
 
-    def prefetch_next_scales(self, matrix: Fields, expert: Value, first_row: Value) -> None:
+    def prefetch_scales(self, matrix: Fields, expert: Value, first_row: Value, rows: int) -> None:
         if self.encoding.scale_type is not None and self.encoding.group_rows == 1:
-            start = WeightRow(self.encoding, matrix, expert, first_row + BLOCK_N).scale
+            start = WeightRow(self.encoding, matrix, expert, first_row).scale
             size = ceil_div(matrix.columns, self.encoding.group_columns) * self.encoding.scale_size
-            for offset in loop(0, BLOCK_N * size, CACHE_LINE):
+            for offset in loop(0, rows * size, CACHE_LINE):
                 prefetch(start + offset, level=2)
 
 
