@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import moekit
-from moekit import MoEError
+from moekit import MoEError, cli
 from moekit.checkpoints import device_maps
 from tests.checkpoints import shrunk, tiny
 from tests.checkpoints.test_refusals import change_config, folder  # noqa: F401
@@ -85,6 +85,8 @@ def test_layers_beyond_the_config_s_count_are_mentioned(tmp_path):
     change_config(tiny.saved(tiny.tiny_model("olmoe"), tmp_path), num_hidden_layers=1)
     with pytest.warns(UserWarning, match="layer 1, which are left out"):
         moekit.load_model(tmp_path)
+    with pytest.warns(UserWarning, match="layer 1, which are left out"):
+        assert cli.run(["inspect", str(tmp_path)]) == 0
 
 
 @pytest.mark.parametrize(

@@ -49,6 +49,7 @@ def test_a_wrong_output_gets_no_time(refused, known_ceilings, monkeypatch):
     [
         (["qwen"], "qwen3-30b"),
         (["4x8x64x64"], "TOP_K <= EXPERTS"),
+        (["1000000000x8x64x64"], "expected at most 65536"),
         (["--format", "fp4"], "format is 'fp4'"),
         (["--tokens", "1,,2"], "--tokens is '1,,2'"),
         (["--tokens", "0"], "--tokens is '0'"),

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from moekit.backends.selector import choose
-from moekit.checkpoints.dense import dense_tensors, is_language_model
+from moekit.checkpoints.dense import dense_tensors, is_language_model, warn_of_extra_layers
 from moekit.checkpoints.layers import Model, Request
 from moekit.errors import dtype_name
 from moekit.experts import description_of
@@ -18,6 +18,7 @@ def summarize(model: Model, request: Request, device: torch.device) -> dict[str,
     """`model` has headers only, and `request` the meta device. `device` is where it would run."""
     architecture = model.architecture
     model.tensors.check_shards(spare=True)
+    warn_of_extra_layers(model)
     kinds: dict[tuple[str, ...], dict[str, Any]] = {}
     expert_bytes = other_bytes = 0
     for index in architecture.moe_layers:

@@ -8,6 +8,7 @@ from typing import Annotated
 import torch
 import typer
 
+from moekit.checkpoints.config import JsonConfig
 from moekit.cli import common
 from moekit.errors import MoEError
 from moekit.experts import description_of
@@ -53,6 +54,8 @@ def workload_of(target: str, format: str | None) -> Workload:
         experts, top_k, hidden, intermediate = map(int, sizes.groups())
         if not (0 < top_k <= experts and hidden and intermediate):
             raise MoEError(f"TARGET is {target}; expected positive sizes, and TOP_K <= EXPERTS")
+        named = {"num_experts": experts, "hidden_size": hidden, "intermediate_size": intermediate}
+        JsonConfig("TARGET", named).require_sane_sizes()
         return Workload.named(Shape(experts, top_k, hidden, intermediate), format or "bf16")
     if "/" not in target and not Path(target).exists():
         raise MoEError(
