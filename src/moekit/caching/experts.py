@@ -66,8 +66,13 @@ class CachedExperts(Experts):
         )
         share_hooks(experts, self)
         self._count, self._device = slots, device
-        # At once, since pinning is not allowed while a graph is captured.
-        backend_of(self)
+        self._open()
+
+    def _open(self) -> None:
+        """At once on a GPU, since pinning is not allowed while a graph is captured."""
+        release_backend(self)
+        if self._device.type == "cuda":
+            backend_of(self)
 
     def _build_backend(self) -> Backend:
         if self._device.type == "meta":
@@ -109,10 +114,10 @@ class CachedExperts(Experts):
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         device = fn(torch.empty(0, device=self._device)).device
         super()._apply(lambda tensor: tensor.to(fn(tensor.new_empty(0)).dtype), recurse)
-        self._device = device
-        release_backend(self)
-        if device.type != "meta":
-            backend_of(self)
+        if device != self._device:
+            self._close()
+            self._device = device
+        self._open()
         return self
 
     def __getstate__(self) -> dict[str, Any]:

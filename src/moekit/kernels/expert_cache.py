@@ -23,7 +23,6 @@ from moekit.routing import Routing, Scores
 _NEVER = tl.constexpr(2**63 - 1)
 # Together they keep several times the bus's bandwidth-delay product in flight, on few SMs.
 _PROGRAMS, _WORDS = 32, 4096
-_ADMIT_PDL = False
 
 
 class SlotTable(NamedTuple):
@@ -99,7 +98,6 @@ def admit(
         *(_admit, 1, logits, ids, weights, table, found, wanted, ids.numel()),
         *(table.slot_of.shape[0], table.expert_in.shape[0]),
         num_warps=1,
-        launch_pdl=_ADMIT_PDL,
     )
     return Routing(found, weights)
 

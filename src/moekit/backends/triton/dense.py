@@ -17,7 +17,7 @@ from moekit.tuning.records import Gpu
 
 # A program holds whole rows in its registers.
 _MOST_COLUMNS = 16384
-_PER_PROGRAM, _PER_WARP, _PREFETCH = 4096, 1024, True  # weights
+_PER_PROGRAM, _PER_WARP = 4096, 1024  # weights
 
 
 class _OnItsDevice:
@@ -75,4 +75,4 @@ def fused_dense(
 def _tile(size_k: int, least_rows: int) -> DenseTile:
     block_k = max(32, power_above(size_k))
     block_n = max(least_rows, _PER_PROGRAM // block_k)
-    return DenseTile(block_n, block_k, min(16, block_n * block_k // _PER_WARP), _PREFETCH)
+    return DenseTile(block_n, block_k, min(16, block_n * block_k // _PER_WARP))

@@ -27,7 +27,6 @@ class DenseTile:
     block_n: int  # weight rows a program; gate and up have half of them each
     block_k: int  # at least K
     num_warps: int
-    prefetch: bool = True
 
 
 class DenseMatrices(NamedTuple):
@@ -140,7 +139,7 @@ def _before(
         if hidden is not None:
             _shared_up(x, dense, hidden, block - router_blocks, tile)
             # Memory is idle while the next kernel works out the routing.
-            if tile.prefetch:
+            if tl.program_id(1) == 0:
                 _prefetch_part(dense.down, block - router_blocks, shared_blocks)
     elif gate_logit is not None:
         _project(x, dense.shared_gate, gate_logit, block * 0, tile)
