@@ -11,7 +11,7 @@ PROMISED = {
     *("QuantizedWeight", "Router", "Routing", "explain", "quantize", "quantize_rows"),
     *("Parallel", "load_layer", "load_model", "patch", "register_with_transformers"),
     *("record_routing", "replay_routing", "update_weights"),
-    "PeerLostError",
+    *("PeerLostError", "generate"),
 }
 
 WITHOUT_EXTRAS = """

@@ -10,6 +10,7 @@ from moekit import MoEError
 from moekit.caching import budget, pages
 from moekit.caching.budget import Footprint
 from moekit.caching.experts import cache_counts
+from moekit.generation.prefetch import prefetching
 from tests.checkpoints import tiny
 from tests.checkpoints.test_updates import two_checkpoints
 from tests.support import on_devices, relative_error
@@ -73,3 +74,18 @@ def test_a_budget_pays_for_the_rest_and_the_staging_before_any_slot():
     assert footprint.slots_within(footprint.least_bytes()) == 8
     assert footprint.slots_within(footprint.least_bytes() - 1) is None
     assert footprint.fetched_bytes(32) == 48 * 6 * expert
+
+
+def test_prefetching_changes_no_result_and_a_right_guess_always_hits(device, tmp_path):
+    folder = tiny.saved(tiny.tiny_model("qwen3"), tmp_path)
+    first, second = (moekit.load_layer(folder, 1, device=device, expert_cache=2) for _ in range(2))
+    both, rows = torch.nn.ModuleList([first, second]), torch.randn(20, 1, 64, device=device)
+    expected = [second(x) for x in rows]
+    routes, hits = cache_counts(second)
+    assert hits < routes
+    with prefetching(both, rows.device):
+        for x, output in zip(rows, expected, strict=True):
+            first(x)
+            assert torch.equal(second(x), output)
+    assert cache_counts(second) == (2 * routes, hits + routes)
+    assert not first._forward_hooks and not second._forward_pre_hooks

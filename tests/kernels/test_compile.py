@@ -151,7 +151,7 @@ def test_the_expert_caches_kernels_compile(architecture):
     router, logits = Router(128, 8), torch.zeros(1, 128)
     with offline.compiling_for(architecture) as kernels:
         for choice in (scores_of(router, logits, None), router(logits)):
-            expert_cache.admit(Launcher(), table, choice, integers(32))
+            expert_cache.admit(Launcher(), table, choice, integers(32), table.clock)
         for slot_of in (None, table.slot_of):
             expert_cache.Fetcher(*stacks, stacks[1], slot_of)(integers(32), 0)
     assert len(kernels) == 4

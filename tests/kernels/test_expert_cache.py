@@ -33,8 +33,8 @@ def test_admit_and_fetch_do_what_their_specification_does(device, experts, count
         ids = torch.randint(-2, experts + 2, (1 + call % routes, 1))
         ids = ids if call % 2 else torch.randperm(experts)[None, :routes]
         found = slots.admit(Routing(ids.to(device), torch.ones(ids.shape, device=device)))
-        assert torch.equal(found.ids.cpu(), plain._admit_plainly(ids))
-        for name in ("slot_of", "expert_in", "counters", "_last_use", "_wanted"):
+        assert torch.equal(found.ids.cpu(), plain._admit_plainly(ids, plain.counters))
+        for name in ("slot_of", "expert_in", "counters", "_clock", "_last_use", "_wanted"):
             assert torch.equal(getattr(slots, name).cpu(), getattr(plain, name)), name
         for name, tensor in host.items():
             assert torch.equal(slots.stacks[name].cpu(), tensor[plain.expert_in])

@@ -1,4 +1,4 @@
-"""Activation rounding in plain PyTorch, for the backends that compute in fp32."""
+"""Activation quantization in plain PyTorch, for the backends that compute in fp32."""
 
 import torch
 

@@ -7,6 +7,7 @@ import torch
 
 from moekit.attachments import overrides, share_hooks
 from moekit.backends.interface import PROJECTIONS, Backend
+from moekit.backends.triton.availability import on_device
 from moekit.caching.backend import CacheBackend
 from moekit.caching.pages import in_pages
 from moekit.caching.slots import Slots
@@ -20,6 +21,7 @@ from moekit.experts import (
     per_expert_buffers,
     release_backend,
 )
+from moekit.routing import Scores
 
 
 def cache_experts(experts: Experts, slots: int, top_k: int, device: torch.device) -> Experts:
@@ -130,6 +132,14 @@ def _untraced(experts: CachedExperts) -> Backend:
     for method in {"run", "routes", "route_and_run"} - vars(backend).keys():
         setattr(backend, method, torch.compiler.disable(getattr(backend, method)))
     return backend
+
+
+def prefetch(experts: CachedExperts, scores: Scores) -> None:
+    """Admit the experts of a guess, on the current stream, which the next call must wait for."""
+    slots = cast(CacheBackend, backend_of(experts)).slots
+    if scores.logits.shape[0] * scores.rule.top_k <= slots.count:
+        with on_device(slots.device):
+            slots.admit(scores, is_guess=True)
 
 
 def cache_counts(module: torch.nn.Module) -> tuple[int, int]:

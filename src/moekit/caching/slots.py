@@ -26,7 +26,7 @@ class Slots:
     Attributes:
         stacks: `host`'s tensors, with slots in place of experts.
         scalars: copies of the static activation scales, which all experts share.
-        counters: the routes that were looked up, and the hits among them.
+        counters: the routes that were looked up, and the hits among them, without guesses.
     """
 
     @torch.inference_mode(False)
@@ -48,7 +48,9 @@ class Slots:
         self.staging = staging_for(host, device)
         self.expert_in = torch.arange(count, dtype=torch.int32, device=device)
         self.slot_of = torch.nn.functional.pad(self.expert_in, (0, self.experts - count), value=-1)
-        self.counters = torch.zeros(2, dtype=torch.int64, device=device)
+        self.counters, self._guesses, self._clock = (
+            torch.zeros(size, dtype=torch.int64, device=device) for size in (2, 2, 1)
+        )
         self._last_use = torch.zeros(count, dtype=torch.int64, device=device)
         self._wanted = torch.empty_like(self.expert_in)
         self._fill = self._fetcher(self.stacks, None)  # they are booked before they are filled
@@ -72,8 +74,9 @@ class Slots:
                 scalar.fill_(self._host_scalars[name].item())
             self._versions = versions
 
-    def admit(self, choice: Routing | Scores) -> Routing:
+    def admit(self, choice: Routing | Scores, *, is_guess: bool = False) -> Routing:
         """Up to `count` routes, with slots for ids, once the slots hold their experts."""
+        counters = self._guesses if is_guess else self.counters
         if isinstance(choice, Scores) and (choice.logits.shape[0] > 1 or not self._has_kernels):
             choice = route_on_device(choice)
         if self._has_kernels:
@@ -85,10 +88,10 @@ class Slots:
                 else (choice.ids.dtype, choice.weights.dtype)
             )
             launcher = launcher_for(self.device, (self.experts, self.count, kind))
-            routing = expert_cache.admit(launcher, self._table, choice, self._wanted)
+            routing = expert_cache.admit(launcher, self._table, choice, self._wanted, counters)
         else:
             assert isinstance(choice, Routing)
-            routing = Routing(self._admit_plainly(choice.ids), choice.weights)
+            routing = Routing(self._admit_plainly(choice.ids, counters), choice.weights)
         self._fill(self._wanted, 0)
         return routing
 
@@ -96,14 +99,14 @@ class Slots:
     def _table(self) -> "SlotTable":
         from moekit.kernels.expert_cache import SlotTable  # which needs Triton
 
-        return SlotTable(self.slot_of, self.expert_in, self._last_use, self.counters)
+        return SlotTable(self.slot_of, self.expert_in, self._last_use, self._clock)
 
-    def _admit_plainly(self, ids: torch.Tensor) -> torch.Tensor:
+    def _admit_plainly(self, ids: torch.Tensor, counters: torch.Tensor) -> torch.Tensor:
         """Each miss takes the least recently used slot that none of this call's routes hits."""
         routes = ids.flatten().tolist()
         live = [expert for expert in routes if 0 <= expert < self.experts]
         expert_in, last_use = self.expert_in.tolist(), self._last_use.tolist()
-        before, hits = int(self.counters[0]), sum(expert in expert_in for expert in live)
+        before, hits = int(self._clock), sum(expert in expert_in for expert in live)
         spare = [slot for slot, expert in enumerate(expert_in) if expert not in live]
         victims = iter(sorted(spare, key=last_use.__getitem__))
         self._wanted.fill_(-1)
@@ -113,7 +116,8 @@ class Slots:
                 self.slot_of[expert_in[slot]], self.slot_of[expert] = -1, slot
                 self.expert_in[slot] = self._wanted[slot] = expert_in[slot] = expert
             self._last_use[expert_in.index(expert)] = number
-        self.counters += torch.tensor([len(live), hits])
+        self._clock += len(live)
+        counters += torch.tensor([len(live), hits])
         slots = [expert_in.index(expert) if expert in live else -1 for expert in routes]
         return torch.tensor(slots, dtype=torch.int32).view(ids.shape)
 

@@ -65,11 +65,11 @@ def make_plan(
                 scheme.inputs if scheme and is_unchanged else "none" for _, scheme in modules
             }
     if options.input_format == "auto" and "none" in inputs:
-        # "auto" may round activations to FP8, which a weight-only scheme never does.
+        # "auto" may quantize activations to FP8, which a weight-only scheme never does.
         options = dataclasses.replace(options, input_format="none")
     # Calibration leaves unreached experts with dead scales: read only those that will be used.
-    rounding = "fp8-tensor" if options.input_format == "auto" else options.input_format
-    static = inputs == {rounding} and rounding != "none" and all(formats.values())
+    rows = "fp8-tensor" if options.input_format == "auto" else options.input_format
+    static = inputs == {rows} and rows != "none" and all(formats.values())
     if static and options.input_format == "auto":
         static = all(projection.has_sound_input_scales() for projection in projections.values())
     return LoadPlan(formats, dtype, options, static)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from moekit.checkpoints.hosts import import_transformers
+from moekit.generation.prefetch import prefetching
 
 
 class NotCapturableError(Exception):
@@ -45,14 +46,16 @@ class DecodeStep:
         try:
             if prompt.shape[1] > 1:
                 self._forward(prompt[:, :-1], positions[:, :-1])
-            first = self._step()
+            with prefetching(model, prompt.device):
+                first = self._step()
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # a fault that is not the cache's comes again, eagerly
             raise NotCapturableError(f"it does not run on a static cache ({error!r})") from error
         self.logits = first.clone()
         before = _host_state(self._cache)
-        self._replay = capture(lambda: self.logits.copy_(self._step()), prompt.device)
+        with prefetching(model, prompt.device):
+            self._replay = capture(lambda: self.logits.copy_(self._step()), prompt.device)
         if changed := [
             key for key, one in _host_state(self._cache).items() if before.get(key) != one
         ]:

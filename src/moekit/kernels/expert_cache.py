@@ -31,7 +31,7 @@ class SlotTable(NamedTuple):
     slot_of: Any  # int32 [experts], and -1 for those that are absent
     expert_in: Any  # int32 [slots]
     last_use: Any  # int64 [slots]: the number of the last route that took it
-    counters: Any  # int64: the routes so far, and the hits among them
+    clock: Any  # int64: the routes so far
 
 
 @triton.jit(do_not_specialize=["num_routes"])
@@ -42,6 +42,7 @@ def _admit(
     table: SlotTable,
     found: tl.tensor,
     wanted: tl.tensor,
+    counters: tl.tensor,
     num_routes: tl.tensor,
     experts: tl.constexpr,
     slots: tl.constexpr,
@@ -49,7 +50,7 @@ def _admit(
     """One warp, whose lanes stand for the routes and also for the slots."""
     index = tl.arange(0, max(32, triton.next_power_of_2(slots)))
     pdl_wait()
-    routes_before, hits_before = tl.load(table.counters), tl.load(table.counters + 1)
+    before = tl.load(table.clock)
     if logits.raw is not None:
         route_tokens(logits, ids, weights, 0, num_routes // logits.topk.rule.top_k, 1)
         tl.debug_barrier()
@@ -57,7 +58,7 @@ def _admit(
     live = (expert >= 0) & (expert < experts)
     expert = tl.where(live, expert, -1).to(tl.int32)
     slot = tl.load(table.slot_of + expert, live, -1)
-    number = routes_before + tl.cumsum(live.to(tl.int32), 0)
+    number = before + tl.cumsum(live.to(tl.int32), 0)
     routes, hits = tl.sum(live.to(tl.int32)), tl.sum((slot >= 0).to(tl.int32))
     tl.atomic_max(table.last_use + slot, number, slot >= 0, "relaxed")
     arriving = tl.full(index.shape, -1, tl.int32)
@@ -79,14 +80,21 @@ def _admit(
         tl.atomic_max(table.last_use + slot, number, live, "relaxed")
     tl.store(found + index, slot, index < num_routes)
     tl.store(wanted + index, arriving, index < slots)
-    tl.store(table.counters, routes_before + routes)
-    tl.store(table.counters + 1, hits_before + hits)
+    tl.store(table.clock, before + routes)
+    tl.atomic_add(counters + index, tl.where(index == 0, routes, hits), index < 2, "relaxed")
 
 
 def admit(
-    launcher: Launcher, table: SlotTable, choice: Routing | Scores, wanted: torch.Tensor
+    launcher: Launcher,
+    table: SlotTable,
+    choice: Routing | Scores,
+    wanted: torch.Tensor,
+    counters: torch.Tensor,
 ) -> Routing:
-    """The routing, with slots for ids. `Scores` must be of one token."""
+    """The routing, with slots for ids. `Scores` must be of one token.
+
+    It adds the routes and the hits to `counters`.
+    """
     logits = Logits()
     if isinstance(choice, Scores):
         logits, choice = topk.as_logits(choice), topk.empty_routing(choice)
@@ -95,7 +103,7 @@ def admit(
     # Without PDL, every SM's L1 is cleared here. Later kernels read slots before their own wait,
     # and could find an evicted expert's lines there.
     launcher.start(
-        *(_admit, 1, logits, ids, weights, table, found, wanted, ids.numel()),
+        *(_admit, 1, logits, ids, weights, table, found, wanted, counters, ids.numel()),
         *(table.slot_of.shape[0], table.expert_in.shape[0]),
         num_warps=1,
     )
