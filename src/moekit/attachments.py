@@ -27,6 +27,16 @@ def has_hooks(module: torch.nn.Module) -> bool:
     )
 
 
+def forward_hooks(module: torch.nn.Module) -> list[object]:
+    """All that run before or after `module`, those of every module included."""
+    return [
+        *module._forward_hooks.values(),
+        *module._forward_pre_hooks.values(),
+        *_torch_module._global_forward_hooks.values(),
+        *_torch_module._global_forward_pre_hooks.values(),
+    ]
+
+
 def overrides(module: object, kind: type[torch.nn.Module], method: str) -> bool:
     """Whether a subclass, a wrapper or the instance itself has replaced `kind`'s `method`."""
     return method in module.__dict__ or getattr(type(module), method, None) is not getattr(

@@ -138,9 +138,20 @@ def test_what_a_graph_cannot_serve_runs_eagerly_and_says_why(device):
     model, ids = patched("qwen3", device), prompt(device)
     with pytest.warns(UserWarning, match="eagerly: it decodes by beam_search"):
         assert_same(model, ids, num_beams=2)
-    hook = model.model.norm.register_forward_hook(lambda _, x, y: y * (y.sum().item() != 0))
-    with hook, pytest.warns(UserWarning, match="eagerly: .*cannot be captured .*synchroniz"):
+    norm = model.model.norm.forward
+    model.model.norm.forward = lambda x: norm(x) * (x.sum().item() != 0)
+    with pytest.warns(UserWarning, match="eagerly: .*cannot be captured .*synchroniz"):
         assert_same(model, ids, do_sample=True)
+    del model.model.norm.forward
+    assert_same(model, ids)
+
+
+def test_a_hook_sees_every_step_and_the_hosts_own_do_not_count(device):
+    model, ids = patched("qwen3", device), prompt(device)
+    with moekit.record_routing(model) as record, pytest.warns(UserWarning, match="forward hook"):
+        moekit.generate(model, ids, max_new_tokens=STEPS, eos_token_id=None)
+    assert record.ids.shape[1] == ids.shape[1] + STEPS - 1
+    model(ids, output_hidden_states=True)  # which leaves transformers' hooks on the layers
     assert_same(model, ids)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from moekit.attachments import forward_hooks
 from moekit.errors import MoEError, require_tensor
 from moekit.generation.step import DecodeStep, NotCapturableError
 
@@ -19,6 +20,8 @@ _OWN_LOOP = (
     *("assistant_model", "custom_generate", "synced_gpus", "tokenizer"),
     *("cache", "past_key_values", "cache_implementation", "position_ids"),
 )
+# The modules whose hooks do nothing in a decode step that a replay would miss.
+_QUIET_HOOKS = {"moekit.checkpoints.installing", "transformers.utils.output_capturing"}
 
 
 def generate(model: Any, input_ids: torch.Tensor, *, streamer: Any = None, **arguments: Any) -> Any:
@@ -53,6 +56,12 @@ def _require_capturable(model: Any, input_ids: torch.Tensor, arguments: dict[str
         raise NotCapturableError(f"{given[0]} was given")
     if any(parameter.device != input_ids.device for parameter in model.parameters()):
         raise NotCapturableError(f"the model is not all on {input_ids.device}")
+    # A replay runs no Python, so `record_routing` would lose tokens with no error.
+    for name, module in model.named_modules():
+        if any(
+            getattr(hook, "__module__", None) not in _QUIET_HOOKS for hook in forward_hooks(module)
+        ):
+            raise NotCapturableError(f"{name or 'the model'} has a forward hook")
     if model.config.is_encoder_decoder:
         raise NotCapturableError("the model has an encoder")
     attention = model.config.get_text_config()._attn_implementation
