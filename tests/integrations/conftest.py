@@ -1,3 +1,4 @@
+import contextlib
 import importlib
 import importlib.util
 import sys
@@ -10,16 +11,22 @@ from transformers.utils import is_torchvision_available
 from tests.integrations.installed import write_moekit_metadata
 
 
+@contextlib.contextmanager
+def _switched_on(server, tmp_path_factory):
+    if not importlib.util.find_spec(server) or torch.cuda.is_available():
+        pytest.skip(f"needs {server} and no GPU")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(f"MOEKIT_{server.upper()}", "1")
+        patch.syspath_prepend(write_moekit_metadata(tmp_path_factory.mktemp("site")))
+        yield patch
+
+
 @pytest.fixture(scope="session")
 def vllm(tmp_path_factory):
     """The helpers of `vllm_layers`, once vLLM has found the plug-in through its entry point."""
-    if not importlib.util.find_spec("vllm") or torch.cuda.is_available():
-        pytest.skip("needs vLLM on its CPU platform")
-    with pytest.MonkeyPatch.context() as patch:
+    with _switched_on("vllm", tmp_path_factory) as patch:
         patch.setenv("VLLM_TARGET_DEVICE", "cpu")
         patch.setenv("VLLM_HOST_IP", "127.0.0.1")
-        patch.setenv("MOEKIT_VLLM", "1")
-        patch.syspath_prepend(write_moekit_metadata(tmp_path_factory.mktemp("site")))
         helpers = importlib.import_module("tests.integrations.vllm_layers")
         from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
         from vllm.plugins import load_general_plugins
@@ -35,11 +42,7 @@ def vllm(tmp_path_factory):
 @pytest.fixture(scope="session")
 def sglang(tmp_path_factory):
     """The helpers of `sglang_layers`, once SGLang has found the plug-in through its entry point."""
-    if not importlib.util.find_spec("sglang") or torch.cuda.is_available():
-        pytest.skip("needs SGLang and no GPU")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("MOEKIT_SGLANG", "1")
-        patch.syspath_prepend(write_moekit_metadata(tmp_path_factory.mktemp("site")))
+    with _switched_on("sglang", tmp_path_factory) as patch:
         if not is_torchvision_available():
             # SGLang's model configs import it, and its wheels need a CUDA build of torch.
             for name in ("", ".transforms", ".transforms.functional"):
