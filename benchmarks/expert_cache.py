@@ -89,6 +89,7 @@ def time_model(name: str, budget: int, layers: int | None) -> None:
         + source.workspace_bytes(PROMPT),
     )
     slots = footprint.slots_within(budget)
+    torch.cuda.empty_cache()  # or the slots would split the blocks that quantizing left behind
     for block in blocks:
         block.experts = cache_experts(source.experts, slots, shape.top_k, DEVICE)
     del source

@@ -68,9 +68,9 @@ def test_a_budget_pays_for_the_rest_and_the_staging_before_any_slot():
     footprint = Footprint(
         experts=128, top_k=8, layer_bytes=(128 * expert,) * 48, other_bytes=3 * gib
     )
-    # Of 8 GiB, 3 are taken and 1 is reserved. Two groups of 16 experts leave 4000 MiB.
-    assert footprint.slots_within(8 * gib) == 4000 // (48 * 3) == 27
-    assert footprint.slots_within(22 * gib) == 128
+    # Of 8 GiB, 3 are taken and 1.5 are reserved. Two groups of 16 experts leave 3488 MiB.
+    assert footprint.slots_within(8 * gib) == 3488 // (48 * 3) == 24
+    assert footprint.slots_within(45 * gib // 2) == 128
     assert footprint.slots_within(footprint.least_bytes()) == 8
     assert footprint.slots_within(footprint.least_bytes() - 1) is None
     assert footprint.fetched_bytes(32) == 48 * 6 * expert

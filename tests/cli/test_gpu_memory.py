@@ -34,7 +34,7 @@ def test_a_model_that_does_not_fit_gets_a_cache(folder, moekit_command, device, 
 
 def test_a_budget_that_nothing_fits_says_what_would(folder, refused, device, short_of_memory):
     error = refused("generate", folder, "Hi", "--device", device, "--gpu-memory", "500MB")
-    assert "needs 1.0" in error and "even with an expert cache, and has 476.84 MiB" in error
+    assert "needs 1.5" in error and "even with an expert cache, and has 476.84 MiB" in error
 
 
 def test_inspect_says_whether_it_fits_and_what_the_bus_allows(folder, moekit_command):

@@ -9,7 +9,7 @@ from moekit.caching.staging import group_size
 from moekit.errors import MoEError
 
 # CUDA's context, the libraries' kernels and workspaces, and what the allocator leaves unused.
-_RUNTIME_BYTES = 1 << 30
+_RUNTIME_BYTES = 3 << 29
 
 
 @dataclass(frozen=True, kw_only=True)

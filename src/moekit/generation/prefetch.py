@@ -5,6 +5,7 @@ layer's input is a good guess. A wrong guess costs time on the bus, and changes 
 """
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator
 
@@ -44,7 +45,7 @@ class _Lookahead:
 def prefetching(model: torch.nn.Module, device: torch.device) -> Iterator[None]:
     """Meanwhile, whole forward passes of `model` prefetch. A graph that is captured goes on to."""
     layers = [module for module in model.modules() if isinstance(module, MoE)]
-    stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+    stream = _side_stream(device) if device.type == "cuda" else None
     with contextlib.ExitStack() as hooks:
         for layer, following in itertools.pairwise(layers):
             if _can_guess(following):
@@ -53,6 +54,12 @@ def prefetching(model: torch.nn.Module, device: torch.device) -> Iterator[None]:
                 hooks.enter_context(layer.register_forward_hook(ahead.start))
                 hooks.enter_context(following.register_forward_pre_hook(ahead.join))
         yield
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """cuBLAS keeps a workspace for every stream that it has seen."""
+    return torch.cuda.Stream(device)
 
 
 def _can_guess(layer: MoE) -> bool:
