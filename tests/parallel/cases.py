@@ -13,6 +13,7 @@ from tests.support import random_weights, relative_error
 TOLERANCE = {torch.float32: 2e-6, torch.bfloat16: 5e-3}
 COLLECTIVE_TRANSPORTS = ("all-gather", "all-to-all", "low-latency")
 DEEP_EP_TRANSPORTS = ("deepep-high-throughput", "deepep-low-latency", "deepep-v2")
+ADAPTERS = (*DEEP_EP_TRANSPORTS, "flashinfer-one-sided", "mooncake")
 
 
 def over_world(dispatch="all-to-all", **settings):

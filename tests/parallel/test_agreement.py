@@ -10,10 +10,10 @@ from torch import distributed
 from torch.overrides import TorchFunctionMode
 
 from moekit import Activation, MoEError, Parallel, Router, Routing
-from tests.parallel import deepep_double, interpreted
+from tests.parallel import doubles, interpreted
 from tests.parallel.cases import (
+    ADAPTERS,
     COLLECTIVE_TRANSPORTS,
-    DEEP_EP_TRANSPORTS,
     assert_close,
     assert_same_output,
     grid,
@@ -32,7 +32,7 @@ def by_tensor(**settings):
 
 def two_layers(layout, **second):
     """Two pairs on one `Parallel`, set up, and tokens that suit them."""
-    deepep_double.install()
+    doubles.install()
     parallel = by_tensor() if layout.startswith("tensor") else over_world(layout)
     arguments = {"dtype": BF16, "options": {"batch_invariant": layout == "tensor in order"}}
     pairs = [pair(parallel, **arguments | more) for more in ({}, second)]
@@ -43,9 +43,9 @@ def two_layers(layout, **second):
 
 def out_of_step(layout):
     pairs, x = two_layers(layout)
-    is_last = distributed.get_rank() == 2
+    is_last = distributed.get_rank() == 3
     for count in (3, 3 if layout.startswith("tensor") else 3 * is_last):
-        with pytest.raises(MoEError, match=r"out of step: .* layer 0 while rank 2 called layer 1"):
+        with pytest.raises(MoEError, match=r"out of step: .* layer 0 while rank 3 called layer 1"):
             pairs[is_last][1](x[:count])
     for whole, spread in pairs:
         assert_same_output(whole, spread, x)
@@ -53,9 +53,9 @@ def out_of_step(layout):
         spread.close()
 
 
-@pytest.mark.parametrize("layout", [*OWN_LAYOUTS, *DEEP_EP_TRANSPORTS[1:]])
+@pytest.mark.parametrize("layout", [*OWN_LAYOUTS, *ADAPTERS])
 def test_ranks_out_of_step_all_raise_and_work_again_once_in_step(worlds, layout):
-    worlds[3].run(out_of_step, layout)
+    worlds[4].run(out_of_step, layout)
 
 
 def of_another_size(layout):
@@ -210,7 +210,7 @@ def as_on_a_gpu(*layers):
 
     kernels = [(exchange, name) for name in ("push_rows", "signal", "wait", "sum_rows")]
     kernels += [(layer.experts, "forward") for layer in layers]
-    kernels += deepep_double.CALLS
+    kernels += doubles.KERNELS
     with contextlib.ExitStack() as stack:
         for owner, name in kernels:
             stack.enter_context(mock.patch.object(owner, name, as_a_kernel(getattr(owner, name))))
@@ -237,6 +237,6 @@ def without_a_sync(layout):
     second.close()
 
 
-@pytest.mark.parametrize("layout", [*OWN_LAYOUTS[2:], *DEEP_EP_TRANSPORTS[1:]])
+@pytest.mark.parametrize("layout", [*OWN_LAYOUTS[2:], *ADAPTERS[1:]])
 def test_off_the_cpu_the_checks_read_nothing_on_the_host_and_give_nan_until_check(worlds, layout):
     worlds[2].run(without_a_sync, layout)

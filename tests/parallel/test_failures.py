@@ -11,10 +11,10 @@ from torch import distributed
 from moekit import MoEError, Parallel, PeerLostError, Routing
 from moekit.parallel import Channel, one_sided, open_transport
 from moekit.parallel.peers import Peers
-from tests.parallel import deepep_double, interpreted
+from tests.parallel import doubles, interpreted
 from tests.parallel.cases import (
+    ADAPTERS,
     COLLECTIVE_TRANSPORTS,
-    DEEP_EP_TRANSPORTS,
     assert_same_output,
     over_world,
     pair,
@@ -81,8 +81,8 @@ def test_until_it_is_checked_a_fault_is_a_flag_and_an_output_of_nan(worlds, disp
 def prepared(layout):
     """A layer that has run once, with a timeout that the ranks' start-up cannot use up."""
     world, dtype = distributed.group.WORLD, torch.float32
-    if layout in DEEP_EP_TRANSPORTS:
-        deepep_double.install()
+    if layout in ADAPTERS:
+        doubles.install()
         dtype = torch.bfloat16
     for timeout in (30, TIMEOUT):
         parallel = Parallel(tensor_group=world, timeout=timeout)
@@ -151,13 +151,13 @@ def test_a_rank_that_stalls_gives_both_sides_an_error_in_time(layout, tmp_path):
     World(2).run(stalling, layout, tmp_path / "gave-up", last=True)
 
 
-@pytest.mark.parametrize("dispatch", DEEP_EP_TRANSPORTS)
-def test_a_failure_in_deepep_is_final_and_close_returns(dispatch):
+@pytest.mark.parametrize("dispatch", ADAPTERS)
+def test_a_failure_in_an_outside_library_is_final_and_close_returns(dispatch):
     found = World(2).run(dying, dispatch, f"{dispatch} failed on rank 0", may_die=[1])
     assert found == [None, DIED]
 
 
-@pytest.mark.parametrize("layout", ["low-latency", interpreted.NAME, *DEEP_EP_TRANSPORTS])
+@pytest.mark.parametrize("layout", ["low-latency", interpreted.NAME, *ADAPTERS])
 def test_close_returns_when_a_peer_went_silent_after_the_last_call(layout, tmp_path):
     assert World(2).run(closing_alone, layout, tmp_path / "closed", may_die=[1]) == [None, DIED]
 

@@ -104,8 +104,7 @@ class Peers:
 
     def settle(self, device: torch.device) -> None:
         """Wait for the current stream. If NCCL is stuck on a peer, abort the group and raise."""
-        if self._failure is not None:
-            raise PeerLostError(self._failure)
+        self.require_alive()
         if device.type != "cuda" or not self._has_nccl:
             return
         done = torch.cuda.current_stream(device).record_event()
@@ -115,7 +114,11 @@ class Peers:
                 self.group.abort()
                 self._lose_peer(TimeoutError("a collective did not finish"))
 
-    def give_up(self, message: str, cause: Exception) -> NoReturn:
+    def require_alive(self) -> None:
+        if self._failure is not None:
+            raise PeerLostError(self._failure)
+
+    def give_up(self, message: str, cause: Exception | None) -> NoReturn:
         """Raise, now and in every later call: the ranks no longer agree on what comes next."""
         self._failure = message
         raise PeerLostError(message) from cause
@@ -127,8 +130,7 @@ class Peers:
         arguments: tuple[object, ...],
         options: Any,
     ) -> Pending:
-        if self._failure is not None:
-            raise PeerLostError(self._failure)
+        self.require_alive()
         if result.is_cpu and not self._has_cpu:
             raise MoEError("the tensors are on the CPU; expected a process group with gloo")
         # The collective's own limit frees gloo's worker thread; the wait's only frees this one.

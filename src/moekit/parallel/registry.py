@@ -8,11 +8,13 @@ import torch
 from torch import distributed
 
 from moekit.errors import MoEError, require_choice, require_instance
+from moekit.parallel.adapters.deepep.elastic import DeepEpElastic
+from moekit.parallel.adapters.deepep.high_throughput import DeepEpHighThroughput
+from moekit.parallel.adapters.deepep.low_latency import DeepEpLowLatency
+from moekit.parallel.adapters.flashinfer import FlashInferOneSided
+from moekit.parallel.adapters.mooncake import Mooncake
 from moekit.parallel.all_gather import AllGather
 from moekit.parallel.all_to_all import AllToAll
-from moekit.parallel.deepep.elastic import DeepEpElastic
-from moekit.parallel.deepep.high_throughput import DeepEpHighThroughput
-from moekit.parallel.deepep.low_latency import DeepEpLowLatency
 from moekit.parallel.low_latency import LowLatency
 from moekit.parallel.one_sided import OneSided
 from moekit.parallel.peers import Peers, Settings, is_capturing
@@ -24,6 +26,7 @@ TRANSPORTS: dict[str, type[Transport]] = {
     for transport in (
         *(AllToAll, AllGather, LowLatency, OneSided),
         *(DeepEpHighThroughput, DeepEpLowLatency, DeepEpElastic),
+        *(FlashInferOneSided, Mooncake),
     )
 }
 
@@ -81,7 +84,7 @@ class Pool:
         if channel.format is not None and not kind.carries(channel.format):
             raise MoEError(f"dispatch {name!r} cannot carry wire_format {channel.format}")
         if (reason := kind.declines(channel)) is not None:
-            raise MoEError(f"dispatch {name!r} cannot carry these tokens: {reason}")
+            raise kind.refusal(reason)
         if is_capturing(channel.device):
             raise MoEError(f"{name} is not set up yet; expected a call or warmup before a capture")
         peers = self.peers(channel.group, channel.timeout)

@@ -36,7 +36,8 @@ class Parallel:
             gets their outputs.
         tensor_group: its ranks hold slices of the intermediate size, and pass the same tokens.
         dispatch: the transport: "all-to-all", "all-gather", "low-latency", "one-sided",
-            "deepep-high-throughput", "deepep-low-latency", "deepep-v2" or a registered name.
+            "deepep-high-throughput", "deepep-low-latency", "deepep-v2", "flashinfer-one-sided",
+            "mooncake" or a registered name.
         max_tokens: the most tokens that a rank may pass to a fixed-capacity transport.
         timeout: seconds to wait for a peer.
         placement: "linear" or "round-robin".

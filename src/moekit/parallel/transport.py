@@ -98,6 +98,10 @@ class Transport(abc.ABC):
         return None
 
     @classmethod
+    def refusal(cls, reason: str) -> MoEError:
+        return MoEError(f"dispatch {cls.name!r} cannot carry these tokens: {reason}")
+
+    @classmethod
     def carries(cls, format: Format) -> bool:
         """Whether rows can travel in `format`. `Wire` packs every one."""
         return True
@@ -139,7 +143,7 @@ class Transport(abc.ABC):
                 "expected low-latency or one-sided"
             )
         if self._busy:
-            self.peers.settle(torch.device("cpu"))  # a lost peer is the better explanation
+            self.peers.require_alive()  # a lost peer is the better explanation
             raise MoEError(
                 f"the previous {self.name} exchange was not finished, so this rank is out of "
                 "step with its peers; expected each dispatch to be combined and waited for"
@@ -197,10 +201,13 @@ class Transport(abc.ABC):
 
     def unpack(self, packets: torch.Tensor, expected_rows: int) -> tuple[Rows, Routing]:
         """Received packets as the local experts take them. Other ranks' routes become holes."""
-        slots = self.wire.field(packets, "ids") - self.peers.rank * self.channel.slots
-        slots = slots.masked_fill(find_holes(slots, self.channel.slots), -1)
+        slots = self.local_slots(self.wire.field(packets, "ids"))
         weights = self.wire.field(packets, "weights").contiguous()
         return self.wire.rows(packets), Routing(slots, weights, expected_rows=expected_rows)
+
+    def local_slots(self, ids: torch.Tensor) -> torch.Tensor:
+        slots = ids - self.peers.rank * self.channel.slots
+        return slots.masked_fill(find_holes(slots, self.channel.slots), -1)
 
     def likely_routes(self, batch: Batch) -> int:
         """Without counts, the best guess is that a rank receives as many routes as it sends."""

@@ -1,6 +1,6 @@
 """DeepEP 2's `ElasticBuffer`, with no host sync: results are as long as the worst case."""
 
-import importlib
+import collections
 import math
 from types import ModuleType
 from typing import Any
@@ -10,13 +10,18 @@ import torch
 from moekit.formats.format import Format
 from moekit.formats.scales import encode_ue8m0, pack_ue8m0
 from moekit.formats.tensors import quantize_rows
-from moekit.parallel.deepep.adapter import DeepEp, Payload, cannot_merge, merge_repeats
+from moekit.parallel.adapters.base import Adapter, Payload, cannot_merge, merge_repeats
+from moekit.parallel.adapters.deepep.buffer import BufferAdapter
 from moekit.parallel.transport import Batch, Channel, Exchange
 from moekit.routing import Routing
 
+# Micro-batches in flight have a transport each, and take turns with one buffer.
+_OPEN: dict[Channel, list["DeepEpElastic"]] = collections.defaultdict(list)
 
-class DeepEpElastic(DeepEp):
+
+class DeepEpElastic(Adapter):
     name = "deepep-v2"
+    module, requirement = BufferAdapter.module, BufferAdapter.requirement
     fixed_capacity = True
     option_names = ("expand", "allow_hybrid_mode")
 
@@ -27,7 +32,7 @@ class DeepEpElastic(DeepEp):
     @classmethod
     def declines(cls, channel: Channel) -> str | None:
         reason = cannot_merge(channel) or super().declines(channel)
-        if reason is None and not hasattr(importlib.import_module("deep_ep"), "ElasticBuffer"):
+        if reason is None and not hasattr(cls.library(), "ElasticBuffer"):
             return "the installed DeepEP has no ElasticBuffer, which came with version 2"
         return reason
 
@@ -36,9 +41,15 @@ class DeepEpElastic(DeepEp):
         rows, top_k = super().most_rows(channel, tokens)
         return (rows * top_k, 1) if channel.options.get("expand") else (rows, top_k)
 
-    def new_buffer(self, deep_ep: ModuleType) -> Any:
+    def open(self, library: ModuleType) -> None:
         channel = self.channel
-        return deep_ep.ElasticBuffer(
+        if alike := _OPEN[channel]:
+            self.buffer: Any = alike[0].buffer
+            alike.append(self)
+            return
+        # DeepEP borrows the group's NCCL communicator, which is null until a collective on the GPU.
+        self.meet()
+        self.buffer = library.ElasticBuffer(
             channel.group,
             num_max_tokens_per_rank=channel.max_tokens,
             hidden=self.width,
@@ -49,6 +60,7 @@ class DeepEpElastic(DeepEp):
             num_gpu_timeout_secs=math.ceil(channel.timeout),
             explicitly_destroy=True,
         )
+        alike.append(self)
 
     def steps(self, batch: Batch) -> Exchange:
         routing, expand = merge_repeats(batch.routing), bool(self.channel.options.get("expand"))
@@ -84,6 +96,15 @@ class DeepEpElastic(DeepEp):
 
         arrival.current_stream_wait()
         return total
+
+    def close(self) -> None:
+        (alike := _OPEN[self.channel]).remove(self)
+        if not alike:
+            del _OPEN[self.channel]
+            super().close()
+
+    def free(self) -> None:
+        self.buffer.destroy()
 
     def _payload(self, rows: torch.Tensor) -> Payload:
         if (format := self.channel.format) is None:

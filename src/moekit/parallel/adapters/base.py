@@ -1,13 +1,12 @@
-"""What DeepEP's three transports have in common."""
+"""What the transports over outside libraries have in common."""
 
 import abc
 import contextlib
 import importlib
 import inspect
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from types import ModuleType
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.nn import functional
@@ -24,78 +23,90 @@ from moekit.routing import Routing
 # bf16 rows, or FP8 codes and their scales.
 Payload = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 
-
-@dataclass
-class SharedBuffer:
-    """NVSHMEM starts once in a process, so micro-batches take turns with one buffer."""
-
-    buffer: Any
-    users: int = 0
-    receive: Callable[[], None] | None = None  # the second half of a low-latency call
-
-
-_BUFFERS: dict[tuple[str, Channel], SharedBuffer] = {}
+# Buffers that could not be freed. Their destructors might wait for a dead peer.
+_ABANDONED: list["Adapter"] = []
 
 
 def takes(function: Callable[..., Any], argument: str) -> bool:
-    """Builds of DeepEP differ in their arguments, but not in their version."""
+    """Builds of a library can differ in their arguments, but not in their version."""
     return argument in inspect.signature(function).parameters
 
 
-class DeepEp(Transport):
+class Adapter(Transport):
+    module: ClassVar[str]
+    requirement: ClassVar[str]  # what to install
+    dtypes: ClassVar[tuple[torch.dtype, ...]] = (torch.bfloat16,)
+
     @classmethod
     def declines(cls, channel: Channel) -> str | None:
-        if channel.dtype != torch.bfloat16:
-            return f"DeepEP carries bfloat16, and the tokens are {dtype_name(channel.dtype)}"
+        if channel.dtype not in cls.dtypes:
+            carried = " or ".join(map(dtype_name, cls.dtypes))
+            return f"it carries {carried}, and the tokens are {dtype_name(channel.dtype)}"
         try:
-            importlib.import_module("deep_ep")
-        except Exception as error:  # its import also asserts on the GPUs and on NCCL
-            return f"deep_ep cannot be imported ({error}); install DeepEP, such as sgl-deep-ep"
+            cls.library()
+        except Exception as error:  # these imports also assert on the GPUs and on NCCL
+            return f"{cls.module} cannot be imported ({error}); install {cls.requirement}"
         return None
+
+    @classmethod
+    def library(cls) -> ModuleType:
+        return importlib.import_module(cls.module)
 
     def __init__(self, channel: Channel, peers: Peers) -> None:
         super().__init__(channel, peers)
         self.experts = channel.slots * peers.size
         self.width = self.padded_hidden(channel.hidden)
-        if (key := (self.name, channel)) not in _BUFFERS:
-            with self._reported():
-                _BUFFERS[key] = SharedBuffer(self.new_buffer(importlib.import_module("deep_ep")))
-        self.shared = _BUFFERS[key]
-        self.shared.users += 1
-        self.buffer = self.shared.buffer
+        self._here = torch.zeros(1, device=channel.device)
+        with self._calling(), torch.inference_mode(False):
+            self.open(self.library())
 
     @staticmethod
     def padded_hidden(hidden: int) -> int:
-        """The kernels move rows 512 bytes at a time, in FP8 too."""
+        """DeepEP's kernels move rows 512 bytes at a time, in FP8 too."""
         return hidden + -hidden % 512
 
     @abc.abstractmethod
-    def new_buffer(self, deep_ep: ModuleType) -> Any:
-        """A collective."""
+    def open(self, library: ModuleType) -> None:
+        """Set up the library's buffers. A collective."""
 
     @abc.abstractmethod
     def steps(self, batch: Batch) -> Exchange:
-        """`exchange`, with rows as wide as DeepEP needs and ids and weights in its dtypes."""
+        """`exchange`, with rows of `width`, int64 ids and fp32 weights."""
+
+    @abc.abstractmethod
+    def free(self) -> None:
+        """Undo `open`. Every rank has finished with the buffers."""
 
     def exchange(self, batch: Batch) -> Exchange:
+        self.peers.require_alive()
         ids = batch.routing.ids.long().contiguous()
         weights = batch.routing.weights.float().masked_fill(ids < 0, 0).contiguous()
-        batch = batch._replace(rows=self.widen(batch.rows), routing=Routing(ids, weights))
-        with self._reported():
-            output = yield from self.steps(batch)
-        return output[:, : self.channel.hidden].contiguous()
+        steps = self.steps(
+            batch._replace(rows=self.widen(batch.rows), routing=Routing(ids, weights))
+        )
+        sent = None
+        while True:  # and not `yield from`, under which the caller would run inside `_calling`
+            with self._calling():
+                try:
+                    step = steps.send(sent)
+                except StopIteration as stop:
+                    output: torch.Tensor = stop.value
+                    return output[:, : self.channel.hidden].contiguous()
+            sent = yield step
 
     def close(self) -> None:
-        self.shared.users -= 1
-        if self.shared.users:
-            return
-        del _BUFFERS[self.name, self.channel]
-        # `destroy` waits for every rank, with no limit, so without them all the buffer must leak.
+        # Freeing may wait for every rank, with no limit, so without them all the buffers must leak.
         try:
-            self.peers.gather_objects(None, self.channel.device)
-        except (MoEError, RuntimeError):  # the second, once DeepEP has ended the CUDA context
+            self.meet()
+        except (MoEError, RuntimeError):  # the second, once a kernel has ended the CUDA context
+            _ABANDONED.append(self)
             return
-        self.buffer.destroy()
+        with self._calling():
+            self.free()
+
+    def meet(self) -> None:
+        """Wait until every rank's device has come this far."""
+        self.peers.read(self.peers.all_gather(self._here)())
 
     def widen(self, rows: torch.Tensor) -> torch.Tensor:
         padding = self.width - rows.shape[1]
@@ -114,25 +125,20 @@ class DeepEp(Transport):
         scale = scale[:, : -(-hidden // group)]
         return QuantizedRows(format, data[:, :hidden], scale, dtype=self.channel.dtype)
 
-    def fabric_options(self, buffer_class: Callable[..., Any]) -> dict[str, bool]:
-        options = dict(self.channel.options)
-        if takes(buffer_class, "use_fabric"):
-            # Such builds reach across nodes by NVLink only with both.
-            return {"use_fabric": options.get("allow_mnnvl", False)} | options
-        if options.pop("use_fabric", False):
-            raise MoEError("transport_options has use_fabric, which this build of DeepEP lacks")
-        return options
-
     @contextlib.contextmanager
-    def _reported(self) -> Iterator[None]:
+    def _calling(self) -> Iterator[None]:
+        """The libraries use the current device, and after a failure their ranks are out of step."""
         try:
-            yield
-        except (RuntimeError, AssertionError) as error:
+            with torch.cuda.device_of(self._here):
+                yield
+        except MoEError:
+            raise
+        except (RuntimeError, AssertionError, ValueError) as error:
             self.peers.give_up(f"{self.name} failed on rank {self.peers.rank}: {error}", error)
 
 
 def merge_repeats(routing: Routing) -> Routing:
-    """One route for each of a token's experts, with the sum of their weights: DeepEP needs it."""
+    """One route for each of a token's experts, with the sum of their weights."""
     ids, repeated = routing.ids, repeats(routing.ids)
     weights = torch.where(ids[:, :, None] == ids[:, None], routing.weights[:, None], 0).sum(2)
     return Routing(ids.masked_fill(repeated, -1), weights.masked_fill(repeated, 0))

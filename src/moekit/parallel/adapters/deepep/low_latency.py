@@ -12,19 +12,15 @@ import torch
 from moekit.formats.format import Format
 from moekit.formats.scales import unswizzle
 from moekit.formats.tensors import QuantizedRows
-from moekit.parallel.deepep.adapter import DeepEp, cannot_merge, merge_repeats, takes
-from moekit.parallel.slabs import slab_routing
+from moekit.parallel.adapters.base import takes
+from moekit.parallel.adapters.deepep.buffer import BufferAdapter, Needs, SlabSizes
+from moekit.parallel.adapters.slabs import SlabAdapter, capacity_of
 from moekit.parallel.transport import Batch, Channel, Exchange
-from moekit.routing import Routing
-
-HIDDEN_SIZES = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)
-LARGEST_TOP_K = 11
 
 
-class DeepEpLowLatency(DeepEp):
+class DeepEpLowLatency(SlabAdapter, BufferAdapter):
     name = "deepep-low-latency"
-    fixed_capacity = True
-    option_names = ("allow_mnnvl", "use_fabric")
+    largest_top_k = 11
 
     @classmethod
     def carries(cls, format: Format) -> bool:
@@ -32,47 +28,33 @@ class DeepEpLowLatency(DeepEp):
 
     @classmethod
     def declines(cls, channel: Channel) -> str | None:
-        if channel.top_k > LARGEST_TOP_K:
-            return f"top_k is {channel.top_k}, and its kernels take at most {LARGEST_TOP_K}"
-        if channel.hidden > HIDDEN_SIZES[-1]:
-            return f"hidden is {channel.hidden}, and its kernels take at most {HIDDEN_SIZES[-1]}"
         # DeepEP reads this itself, and asserts on it with no message.
-        if (depth := 2 * _capacity(channel) + 2) > int(os.environ.get("NVSHMEM_QP_DEPTH", 1024)):
+        if (depth := 2 * capacity_of(channel) + 2) > int(os.environ.get("NVSHMEM_QP_DEPTH", 1024)):
             return f"{channel.max_tokens} rows a rank need an NVSHMEM_QP_DEPTH of {depth} or more"
-        return cannot_merge(channel) or super().declines(channel)
+        return super().declines(channel)
 
     @classmethod
-    def most_rows(cls, channel: Channel, tokens: int) -> tuple[int, int]:
-        return channel.slots * channel.group.size() * _capacity(channel), 1
+    def needs_of(cls, channel: Channel) -> Needs:
+        ranks, capacity = channel.group.size(), capacity_of(channel)
+        hidden, experts = cls.padded_hidden(channel.hidden), channel.slots * ranks
+        size = cls.library().Buffer.get_low_latency_rdma_size_hint(capacity, hidden, ranks, experts)
+        slabs = SlabSizes(capacity, hidden, experts)
+        return Needs(rdma_bytes=size, queue_pairs=channel.slots, slabs=slabs)
 
-    @staticmethod
-    def padded_hidden(hidden: int) -> int:
-        return next(size for size in HIDDEN_SIZES if size >= hidden)
-
-    def new_buffer(self, deep_ep: ModuleType) -> Any:
-        size = deep_ep.Buffer.get_low_latency_rdma_size_hint(
-            _capacity(self.channel), self.width, self.peers.size, self.experts
-        )
-        return deep_ep.Buffer(
-            self.channel.group,
-            num_rdma_bytes=size,
-            low_latency_mode=True,
-            num_qps_per_rank=self.channel.slots,
-            explicitly_destroy=True,
-            **self.fabric_options(deep_ep.Buffer),
-        )
+    def open(self, library: ModuleType) -> None:
+        super().open(library)
+        if not self.shared.has_decoded:
+            self.shared.has_decoded = True
+            self.shared.clean()
 
     def steps(self, batch: Batch) -> Exchange:
-        rows, routing = batch.rows, merge_repeats(batch.routing)
-        if self.channel.weight_on_input:  # weights do not travel, so they go in here
-            rows = (rows * routing.weights).to(rows.dtype)
-            routing = Routing(routing.ids, torch.ones_like(routing.weights))
+        rows, routing = self.outgoing(batch)
         rounding = self._rounding(batch.static_scale)
         self._receive()
-        slabs, counts, handle, _, hook = self.buffer.low_latency_dispatch(
+        slabs, counts, handle, _, hook = self.shared.buffer.low_latency_dispatch(
             x=rows,
             topk_idx=routing.ids,
-            num_max_dispatch_tokens_per_rank=_capacity(self.channel),
+            num_max_dispatch_tokens_per_rank=capacity_of(self.channel),
             num_experts=self.experts,
             return_recv_hook=True,
             **rounding,
@@ -81,16 +63,14 @@ class DeepEpLowLatency(DeepEp):
         yield None
 
         self._receive(hook)
-        capacity = self.peers.size * _capacity(self.channel)
         received = (
             self._nvfp4_rows(slabs[0], slabs[1], batch.static_scale)
             if "use_nvfp4" in rounding
             else self.narrow(slabs)
         )
-        outputs = yield received, slab_routing(counts, capacity, self.likely_routes(batch))
-        outputs = self.widen(outputs).unflatten(0, (-1, capacity))
+        outputs = self.as_slabs((yield received, self.local_routing(counts, batch)))
         self._receive()
-        total, _, hook = self.buffer.low_latency_combine(
+        total, _, hook = self.shared.buffer.low_latency_combine(
             x=outputs,
             topk_idx=routing.ids,
             topk_weights=routing.weights,
@@ -117,7 +97,7 @@ class DeepEpLowLatency(DeepEp):
         if format.name != "nvfp4":
             packed = format.scale_type == "ue8m0"
             return {"use_fp8": True, "round_scale": packed, "use_ue8m0": packed}
-        if not takes(self.buffer.low_latency_dispatch, "use_nvfp4"):
+        if not takes(self.shared.buffer.low_latency_dispatch, "use_nvfp4"):
             _warn_once("this build of DeepEP has no use_nvfp4")
         elif static_scale is None:
             _warn_once("DeepEP's NVFP4 needs experts with input_format nvfp4 and an input_scale")
@@ -130,7 +110,7 @@ class DeepEpLowLatency(DeepEp):
     ) -> QuantizedRows:
         """The scales come as a permuted view of 128x4 tiles, with the experts last."""
         slots, hidden = self.channel.slots, self.channel.hidden
-        capacity = self.peers.size * _capacity(self.channel)
+        capacity = self.peers.size * capacity_of(self.channel)
         tiles = scale.view(torch.uint8).permute(5, 2, 4, 0, 1, 3).reshape(slots, capacity, -1)
         scale = unswizzle(tiles, capacity, self.width // 16).flatten(0, 1)
         # Builds order the dimensions of the codes differently, but their strides tell them apart.
@@ -143,12 +123,6 @@ class DeepEpLowLatency(DeepEp):
             global_scale=global_scale,
             columns=hidden,
         )
-
-
-def _capacity(channel: Channel) -> int:
-    """Slabs hold a multiple of 4 rows, or of NVFP4's tiles of 128."""
-    multiple = 128 if channel.format == Format("nvfp4") else 4
-    return channel.max_tokens + -channel.max_tokens % multiple
 
 
 @functools.cache

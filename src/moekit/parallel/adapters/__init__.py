@@ -1,0 +1,1 @@
+"""Transports over outside libraries, which are optional and imported on first use."""

@@ -1,0 +1,1 @@
+"""DeepEP's three transports."""

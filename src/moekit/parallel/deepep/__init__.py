@@ -1,1 +1,0 @@
-"""Adapters over DeepEP, which is optional and imported when one of them is first used."""
