@@ -61,7 +61,7 @@ def test_ranks_out_of_step_all_raise_and_work_again_once_in_step(worlds, layout)
 def of_another_size(layout):
     pairs, _ = two_layers(layout, hidden=64)
     spread = pairs[distributed.get_rank()][1]
-    with pytest.raises(MoEError, match=r"out of step|to the same layer"):
+    with pytest.raises(MoEError, match="out of step"):
         spread(tokens(3, spread.experts.hidden_size, BF16))
     assert_same_output(*pairs[1], tokens(3, 64, BF16, seed=0))
 
@@ -69,6 +69,20 @@ def of_another_size(layout):
 @pytest.mark.parametrize("layout", ["all-to-all", "all-gather", "tensor"])
 def test_layers_of_different_sizes_send_no_rows_where_the_host_reads_counts(worlds, layout):
     worlds[2].run(of_another_size, layout)
+
+
+def in_the_first_pass(layout):
+    parallel, x = by_tensor() if layout == "tensor" else over_world(layout), tokens(3, seed=0)
+    pairs = [pair(parallel) for _ in range(2)]
+    pairs[0][1](x)
+    with pytest.raises(MoEError, match="called layer 0 while rank 1 was setting up"):
+        pairs[distributed.get_rank()][1](x)
+    assert_same_output(*pairs[1], x)
+
+
+@pytest.mark.parametrize("layout", ["all-to-all", "all-gather", "tensor"])
+def test_a_rank_that_starts_over_meets_a_peer_that_is_still_setting_up(worlds, layout):
+    worlds[2].run(in_the_first_pass, layout)
 
 
 def other_ways_to_part():

@@ -83,9 +83,9 @@ def test_holes_add_nothing_and_repeated_ids_add_up(worlds, dispatch):
 @pytest.mark.parametrize(
     ("dispatch", "once_a_rank", "control"),
     [
-        ("all-gather", False, (36, 0)),
+        ("all-gather", False, (120, 0)),
         ("low-latency", False, (0, 0)),
-        ("all-to-all", True, (48, 0)),
+        ("all-to-all", True, (120, 0)),
         ("one-sided", True, (48, 48)),
     ],
 )

@@ -1,8 +1,5 @@
 """Every rank gets every token, padded to the largest batch. The host waits for the counts."""
 
-from torch.nn import functional
-
-from moekit.parallel.stamps import stamps_differ
 from moekit.parallel.sums import sum_rows
 from moekit.parallel.transport import Batch, Exchange, Transport, padded_places
 
@@ -12,12 +9,10 @@ class AllGather(Transport):
     waits_for_counts = True
 
     def exchange(self, batch: Batch) -> Exchange:
-        headers = self.peers.all_gather(functional.pad(batch.stamp, (1, 0), value=batch.tokens))()
-        self.note_stamps(headers[:, 1:])
-        headers = self.peers.read(headers)
-        if stamps_differ(headers[:, 1:]):
+        everyone = self.read_counts(batch, batch.stamp.new_full((1,), batch.tokens))
+        if everyone is None:
             return (yield from self.exchange_nothing(batch))
-        counts = headers[:, 0].tolist()
+        counts = everyone[:, 0].tolist()
         rows_per_rank = max(1, *counts)
         packets = self.wire.pack(batch.rows, batch.routing, batch.static_scale, count=rows_per_rank)
         arrival = self.peers.all_gather(packets)

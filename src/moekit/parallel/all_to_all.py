@@ -2,7 +2,6 @@
 
 import torch
 
-from moekit.parallel.stamps import stamps_differ
 from moekit.parallel.sums import sum_rows
 from moekit.parallel.transport import Batch, Exchange, Transport
 
@@ -16,15 +15,11 @@ class AllToAll(Transport):
         needs = self.needs(owners)
         ranks = torch.arange(peers.size, device=needs.device)[:, None, None]
         routes = (batch.routing.ids // self.channel.slots == ranks).sum((1, 2))
-        stamp = batch.stamp[:, None].expand(-1, peers.size)
-        outgoing = torch.stack([needs.sum(1), routes, *stamp], 1).int()
         packets = self.wire.pack(batch.rows, batch.routing, batch.static_scale)
-        incoming = peers.all_to_all(outgoing)()
-        self.note_stamps(incoming[:, 2:])
-        headers = peers.read(torch.cat([outgoing[:, :1], incoming], 1))
-        if stamps_differ(headers[:, 3:]):
+        if (counts := self.read_counts(batch, torch.cat([needs.sum(1), routes]))) is None:
             return (yield from self.exchange_nothing(batch))
-        sending, receiving, arriving_routes = headers[:, :3].T.tolist()
+        sending = counts[peers.rank, : peers.size].tolist()
+        receiving, arriving_routes = counts[:, peers.rank :: peers.size].T.tolist()
         arrival = peers.all_to_all(packets[needs.nonzero()[:, 1]], sending, receiving)
         del packets
         yield None

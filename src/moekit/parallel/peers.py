@@ -8,8 +8,10 @@ from typing import Any, NoReturn
 
 import torch
 from torch import distributed
+from torch.nn import functional
 
 from moekit.errors import MoEError, PeerLostError
+from moekit.parallel.stamps import SETTING_UP, STAMP_SIZE, out_of_step
 
 # Waits for a collective that has started, and gives its result.
 Pending = Callable[[], torch.Tensor]
@@ -84,11 +86,24 @@ class Peers:
         options = torch._C._distributed_c10d.AllreduceOptions()
         return self._start(tensor, self.group.allreduce, ([tensor],), options)
 
+    def gather_headers(self, stamp: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+        """Every rank's stamp, and then its counts, of which it may have two for each rank.
+
+        All that sends data of a varying size starts with this one collective, so that ranks that
+        are out of step still meet in it.
+        """
+        padding = (0, 2 * self.size - len(counts))
+        return self.all_gather(functional.pad(torch.cat([stamp, counts.int()]), padding))()
+
     def gather_objects(self, value: object, device: torch.device) -> list[Any]:
         """Every rank's `value`. torch's own version waits as long as the group allows."""
         device = torch.device("cpu") if self._has_cpu else device
         data = bytearray(pickle.dumps(value))
-        sizes = self.read(self.all_gather(torch.tensor(len(data), device=device))()).tolist()
+        mine = torch.tensor([SETTING_UP, 0, len(data)], dtype=torch.int32, device=device)
+        headers = self.read(self.gather_headers(mine[:STAMP_SIZE], mine[STAMP_SIZE:]))
+        if (fault := out_of_step(headers[:, :STAMP_SIZE].tolist())) is not None:
+            raise fault
+        sizes = headers[:, STAMP_SIZE].tolist()
         padded = torch.frombuffer(data.ljust(max(sizes)), dtype=torch.uint8).to(device)
         return [pickle.loads(row.numpy().tobytes()) for row in self.read(self.all_gather(padded)())]
 

@@ -11,6 +11,8 @@ from moekit.errors import MoEError
 STAMP_SIZE = 2
 # An fp32 all-reduce carries values of this many bits exactly.
 STAMP_BITS = 24
+# In place of a layer's number, from a rank that is not in an exchange.
+SETTING_UP = -1
 
 
 def blank_stamps(device: torch.device, *ranks: int) -> torch.Tensor:
@@ -37,20 +39,30 @@ class StampCheck:
 
     def fault(self) -> MoEError | None:
         """It syncs, and clears the record."""
-        stamps = self._seen.tolist()
-        rank = next((rank for rank, stamp in enumerate(stamps) if stamp != stamps[0]), None)
-        if rank is None:
-            return None
-        self._seen.zero_()
-        first, other = stamps[0][0], stamps[rank][0]
-        if first == other:
-            return MoEError(
-                f"ranks 0 and {rank} of the group called layers with different settings or "
-                "placements, or different copies of a layer; expected every rank to make the same "
-                "changes, and to call the same layers in the same order"
-            )
+        fault = out_of_step(self._seen.tolist())
+        if fault is not None:
+            self._seen.zero_()
+        return fault
+
+
+def out_of_step(stamps: list[list[int]]) -> MoEError | None:
+    """The error for every rank's stamp, if they differ."""
+    rank = next((rank for rank, stamp in enumerate(stamps) if stamp != stamps[0]), None)
+    if rank is None:
+        return None
+    first, other = (
+        "was setting up, rebalancing or closing"
+        if number == SETTING_UP
+        else f"called layer {number}"
+        for number in (stamps[0][0], stamps[rank][0])
+    )
+    if first == other:
         return MoEError(
-            f"the ranks are out of step: rank 0 of the group called parallel layer {first} while "
-            f"rank {rank} called layer {other}; expected every rank to call the same layers in "
-            "the same order, even after an error"
+            f"ranks 0 and {rank} of the group called layers with different settings or "
+            "placements, or different copies of a layer; expected every rank to make the same "
+            "changes, and to call the same layers in the same order"
         )
+    return MoEError(
+        f"the ranks are out of step: rank 0 of the group {first} while rank {rank} {other}; "
+        "expected every rank to call the same layers in the same order, even after an error"
+    )

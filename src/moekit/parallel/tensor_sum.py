@@ -13,12 +13,11 @@ def sum_over_ranks(
     """In fp32, and in the order of the ranks if `in_order`. NaN if their stamps differ."""
     size = partial.numel()
     if partial.is_cpu:  # where the check costs no sync, and a mismatch would crash gloo
-        counts, sizes = peers.all_gather(torch.tensor([len(partial), size]))().T.tolist()
-        if len(set(counts)) > 1 or len(set(sizes)) > 1:
-            raise MoEError(
-                f"the tensor group's ranks passed {counts} tokens; expected the same tokens, "
-                "to the same layer"
-            )
+        headers = peers.gather_headers(stamp, torch.tensor([len(partial)]))
+        if check.note(headers[:, :STAMP_SIZE]):
+            return torch.full_like(partial, torch.nan)
+        if len(set(counts := headers[:, STAMP_SIZE].tolist())) > 1:
+            raise MoEError(f"the tensor group's ranks passed {counts} tokens; expected the same")
     if not size:
         return partial
     if in_order:  # a ring adds in an order that depends on a value's position in the batch

@@ -13,7 +13,7 @@ from moekit.backends.interface import Rows
 from moekit.errors import FLOAT_DTYPES, MoEError, require_instance, require_integer, require_tensor
 from moekit.formats.format import Format
 from moekit.parallel.peers import Peers, is_capturing
-from moekit.parallel.stamps import StampCheck, blank_stamps
+from moekit.parallel.stamps import STAMP_SIZE, StampCheck, blank_stamps, stamps_differ
 from moekit.parallel.sums import repeats
 from moekit.parallel.wire import Wire, wire_format
 from moekit.routing import Routing, find_holes
@@ -229,6 +229,13 @@ class Transport(abc.ABC):
     def spoil(self, fault: torch.Tensor) -> None:
         """Make this exchange's output NaN if `fault`, a boolean on the device, is set."""
         self._spoiled = fault if self._spoiled is None else self._spoiled | fault
+
+    def read_counts(self, batch: Batch, counts: torch.Tensor) -> torch.Tensor | None:
+        """Every rank's `counts`, on the host; or None if the ranks are out of step."""
+        headers = self.peers.gather_headers(batch.stamp, counts)
+        self.note_stamps(headers[:, :STAMP_SIZE])
+        headers = self.peers.read(headers)
+        return None if stamps_differ(headers[:, :STAMP_SIZE]) else headers[:, STAMP_SIZE:]
 
     def exchange_nothing(self, batch: Batch) -> Exchange:
         """For ranks that know that they are out of step, and so may differ in their rows' size."""
