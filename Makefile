@@ -25,8 +25,15 @@ test: .venv/installed-dev
 	$(PYTEST) -m "not model"
 	$(BIN)/python -m pytest --quiet -m model
 
-# The other ends of the supported ranges: the newest Triton and the oldest transformers.
+# The other ends of the supported ranges: the newest Triton and the oldest transformers. First, the
+# transports' libraries, which cannot be imported without GPUs, against their doubles' signatures.
 test-versions: .venv/installed-dev
+	rm -rf .venv/transports
+	$(BIN)/python -m pip download --quiet --disable-pip-version-check --dest .venv/transports \
+		--no-deps --python-version 3.11 --platform manylinux_2_28_x86_64 \
+		sgl-deep-ep==0.1.2.post1 flashinfer-python==0.7.8 mooncake-transfer-engine==0.3.14
+	$(BIN)/python tests/parallel/doubles/signatures.py .venv/transports/*.whl | \
+		diff tests/parallel/doubles/signatures.json -
 	$(INSTALL) --upgrade --no-deps --target .venv/newest-triton triton
 	PYTHONPATH=$(CURDIR)/.venv/newest-triton $(PYTEST) tests/kernels/test_compile.py
 	$(INSTALL) --upgrade --no-warn-conflicts --target .venv/oldest-transformers 'transformers==5.17.*'

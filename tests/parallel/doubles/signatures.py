@@ -1,7 +1,8 @@
-"""Record the signatures that the doubles are held to, from wheels, without importing them.
+"""Print the signatures that the doubles are held to, from wheels, without importing them.
 
-pip download --no-deps sgl-deep-ep flashinfer-python mooncake-transfer-engine
-python tests/parallel/doubles/signatures.py *.whl
+`make test-versions` compares them with `signatures.json`. For a new release of a library:
+
+    python tests/parallel/doubles/signatures.py *.whl > tests/parallel/doubles/signatures.json
 """
 
 import ast
@@ -83,8 +84,8 @@ def read(wheel, folders, used):
 
 
 if __name__ == "__main__":
-    record = json.loads(RECORD.read_text())
+    record = {}
     for wheel in map(Path, sys.argv[1:]):
         [library] = (name for name, used in USED.items() if wheel.name.startswith(used[0]))
         record[library] = read(wheel, *USED[library][1:])
-    RECORD.write_text(json.dumps(record, indent=1, sort_keys=True) + "\n")
+    print(json.dumps(record, indent=1, sort_keys=True))
