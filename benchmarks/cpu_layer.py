@@ -1,7 +1,7 @@
 """Time one layer's experts on the CPU, beside the reading of their bytes and beside kt-kernel.
 
     python benchmarks/cpu_layer.py --threads 1 --tokens 1 --formats int4 int8 nvfp4
-    python benchmarks/cpu_layer.py --tokens 1 32 512 --formats int4 int8 --kt-kernel
+    python benchmarks/cpu_layer.py --tokens 1 32 512 --formats int4 int8 --kt-kernel 15 16
     python benchmarks/cpu_layer.py --tokens 1 512 --formats int4 --gpu-experts 32
 
 docs/cpu.md gives the method and the results.
@@ -50,14 +50,14 @@ def reading(weights: dict[str, Weight]) -> Call:
     ]
 
 
-def kt_kernel(format: str, weights: dict[str, Weight], threads: int, max_tokens: int) -> Call:
+def kt_kernel(format: str, weights: dict[str, Weight], workers: int, max_tokens: int) -> Call:
     """Through its extension, since its wrapper needs a GPU. It quantizes the weights itself.
 
-    The thread of its task queue spins while its workers run, so it counts as one of the threads.
+    The thread of its task queue spins beside the workers, so one fewer than the cores may be best.
     """
     from kt_kernel import kt_kernel_ext as kt
 
-    pool, workers = kt.WorkerPoolConfig(), max(1, threads - 1)
+    pool = kt.WorkerPoolConfig()
     pool.subpool_count, pool.subpool_numa_map, pool.subpool_thread_count = 1, [0], [workers]
     runner, experts = kt.CPUInfer(pool), len(weights["up"])
     config = kt.moe.MOEConfig(experts, TOP_K, HIDDEN, INTERMEDIATE)
@@ -146,7 +146,7 @@ def errors(
         expected = moekit.Experts(**exact, options=options)(x.float(), distinct)
         return float((sides[side](x, routing) - expected).norm() / expected.norm())
 
-    listed = [f"{side} {error(side, plain):.4f}" for side in ("moekit", "kt-kernel")]
+    listed = [f"{side} {error(side, plain):.4f}" for side in sides if side != "reading"]
     return f"{', '.join(listed)}; moekit against its own weights {error('moekit', own):.4f}"
 
 
@@ -158,7 +158,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--experts", type=int, default=128, help="a multiple of 8")
     parser.add_argument("--seconds", type=float, default=1.0, help="for each figure")
-    parser.add_argument("--kt-kernel", action="store_true", help="also time its int4 and int8")
+    parser.add_argument("--kt-kernel", nargs="+", type=int, help="time it with so many workers")
     parser.add_argument("--gpu-experts", type=int, help="also time the layer with so many on a GPU")
     parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
     arguments = parser.parse_args()
@@ -177,8 +177,9 @@ def main() -> None:
         experts = moekit.Experts(**weights, options=moekit.Options(input_format="none"))
         sides = {"moekit": experts, "reading": reading(weights)}
         if arguments.kt_kernel and format in ("int4", "int8"):
-            sizes = arguments.threads, max(32, *arguments.tokens)
-            sides["kt-kernel"] = kt_kernel(format, repeated(plain, count), *sizes)
+            source, max_tokens = repeated(plain, count), max(32, *arguments.tokens)
+            for workers in arguments.kt_kernel:
+                sides[f"kt-kernel/{workers}"] = kt_kernel(format, source, workers, max_tokens)
             print(f"{format}, error: {errors(sides, plain, own, count)}", flush=True)
         if arguments.gpu_experts is not None:
             sides["offloaded"] = offloaded(experts, arguments.gpu_experts)
