@@ -25,8 +25,11 @@ class BufferSizes(NamedTuple):
     scratch_row: int
 
     def scratch_bytes(self, routes: int) -> int:
-        """A row in its own order, and a tile's packed rows, which AMX takes 16 at a time."""
-        return self.scratch_row * (1 + round_up(min(routes, self.block_m), 16))
+        """A row in its own order, and a tile's packed rows, which AMX takes 16 at a time.
+
+        Rows are sized for fp32, and AMX's panel of 32 rows of bf16 takes as much as 16 of them.
+        """
+        return self.scratch_row * (1 + round_up(min(routes, self.block_m), 16) + 16)
 
 
 class CallWorkspace:

@@ -9,6 +9,9 @@ sums are transposed. 32 rows by 32 routes take all eight registers:
     rows 16-31     tile 5   2             3
 """
 
+import contextlib
+from collections.abc import Callable, Iterator
+
 from moekit.kernels.cpu import vectors
 from moekit.kernels.cpu.decoders import WeightRow, WeightStep
 from moekit.kernels.cpu.language import (
@@ -18,7 +21,6 @@ from moekit.kernels.cpu.language import (
     Fields,
     Value,
     Variable,
-    at_most,
     ceil_div,
     constant,
     either,
@@ -29,13 +31,13 @@ from moekit.kernels.cpu.language import (
     stack,
     store,
     when,
+    where,
 )
 from moekit.kernels.cpu.product import STREAMS, ProductKernel, prefetch_bytes
 from moekit.kernels.cpu.records import BLOCK_N, MatrixRecord
 
 # A tile is 16 rows of 64 bytes, which is 32 columns of bf16. A step of the decoders is four tiles.
 SIDE, ROW_BYTES, TILE_BYTES, DEPTH, STEP = 16, 64, 1024, 4, 128
-_DECODED_BYTES = BLOCK_N * STEP * 2
 # Palette 1, with each register's bytes a row and its rows.
 _CONFIGURATION = [1, *[0] * 15, *[ROW_BYTES, 0] * 8, *[0] * 16, *[SIDE] * 8, *[0] * 8]
 
@@ -55,9 +57,27 @@ class _NextBlock:
         self._advance = ceil_div(constant(self._size), passes * STREAMS)
         self._span = per_row * (BLOCK_N // STREAMS)
 
-    def prefetch_step(self, row: Value) -> None:
+    def prefetch_step(self, row: int) -> None:
         prefetch_bytes(self._address.value + row % STREAMS * self._span, self._size, level=2)
         self._address.value += self._advance
+
+
+class _Panel:
+    """A block's weights as tiles of bf16, which the first 32 routes decode and the others reuse."""
+
+    def __init__(self, row: Callable[[Value], WeightRow], memory: Value, reused: Value) -> None:
+        self._row, self._memory = row, memory
+        # Without reuse, two steps take turns, and stay in the L1 cache.
+        self._step_mask = where(reused, -1, 1)
+        self.decoded_steps = Variable(0)
+
+    def tiles(self, step: Value) -> Value:
+        return self._memory + (step & self._step_mask) * (BLOCK_N * STEP * 2)
+
+    def decode(self, step: Value, row: Value, length: Value | None = None) -> None:
+        decoder = WeightStep(self._row(row), step * STEP, length)
+        for index, vector in enumerate(decoder.bf16()):
+            store(self.tiles(step) + (index * BLOCK_N + row) * ROW_BYTES, vector)
 
 
 class AmxGemm(ProductKernel):
@@ -93,10 +113,15 @@ class AmxGemm(ProductKernel):
             fields.data_per_row,
             passes=ceil_div(routes, 2 * SIDE),
         )
+        run_bytes = self._run_bytes(fields.columns)
+        panel = _Panel(
+            lambda row: WeightRow(self.encoding, fields, expert, first_row + row),
+            memory=packed + ceil_div(routes, SIDE) * run_bytes,
+            reused=routes > 2 * SIDE,
+        )
         for route in loop(0, routes, 2 * SIDE):
-            two_runs = routes - route > SIDE
-            run = packed + route // SIDE * self._run_bytes(fields.columns)
-            self._accumulate(fields, expert, first_row, rows, run, two_runs, ahead)
+            run = packed + route // SIDE * run_bytes
+            self._accumulate(panel, rows, fields.columns, run, routes - route > SIDE, ahead)
             for tile in range(4):
                 tile_instruction("tilestored64", tile, address=results + tile * TILE_BYTES)
             for tile in loop(0, 4):
@@ -107,53 +132,50 @@ class AmxGemm(ProductKernel):
         tile_instruction("tilerelease")
 
     def _accumulate(
-        self,
-        matrix: Fields,
-        expert: Value,
-        first_row: Value,
-        rows: Value,
-        run: Value,
-        both: Value,
-        ahead: _NextBlock,
+        self, panel: _Panel, rows: Value, columns: Value, run: Value, both: Value, ahead: _NextBlock
     ) -> None:
         """Multiply one step while the next is decoded, so that AMX and the vector units overlap."""
-        buffers, count = stack(2 * _DECODED_BYTES), ceil_div(matrix.columns, STEP)
-        second_run = self._run_bytes(matrix.columns)
         for tile in range(4):
             tile_instruction("tilezero", tile)
-        for step in loop(0, count + 1):
-            filling, filled = (buffers + (step + lag) % 2 * _DECODED_BYTES for lag in (0, 1))
-            column, share = step * STEP, BLOCK_N // DEPTH
-            for part in loop(0, DEPTH):
-                with when(step > 0):
-                    activations = run + ((step - 1) * DEPTH + part) * TILE_BYTES
-                    weights = filled + part * 2 * TILE_BYTES
-                    _multiply_tiles(weights, activations, activations + second_run, both)
-                with when(step < count):
-                    for whole in either(column + STEP <= matrix.columns):
-                        for row in loop(part * share, at_most((part + 1) * share, rows)):
-                            source = WeightRow(self.encoding, matrix, expert, first_row + row)
-                            length = None if whole else matrix.columns - column
-                            decoder = WeightStep(source, column, length)
-                            ahead.prefetch_step(row)
-                            for index, vector in enumerate(decoder.bf16()):
-                                store(filling + (index * BLOCK_N + row) * ROW_BYTES, vector)
+        for step in loop(0, ceil_div(columns, STEP)):
+            left = columns - step * STEP
+            with when(panel.decoded_steps.value.equals(step)):
+                panel.decoded_steps.value += 1
+                for whole in either(left >= STEP):
+                    for row in loop(0, rows):
+                        panel.decode(step, row, None if whole else left)
+            next_is_whole = (left >= 2 * STEP) & rows.equals(BLOCK_N)
+            for overlap in either(next_is_whole & panel.decoded_steps.value.equals(step + 1)):
+                panel.decoded_steps.value += int(overlap)
+                for part in loop(0, DEPTH):
+                    weights = panel.tiles(step) + part * 2 * TILE_BYTES
+                    first = run + (step * DEPTH + part) * TILE_BYTES
+                    second = first + self._run_bytes(columns)
+                    for gap, _ in enumerate(_multiply_tiles(weights, first, second, both)):
+                        ahead.prefetch_step(gap)
+                        if overlap:
+                            panel.decode(step + 1, part * (BLOCK_N // DEPTH) + gap)
 
     @staticmethod
     def _run_bytes(columns: Value) -> Value:
         return ceil_div(columns, STEP) * (DEPTH * TILE_BYTES)
 
 
-def _multiply_tiles(weights: Value, first_run: Value, second_run: Value, both: Value) -> None:
-    tile_instruction("tileloadd64", 4, address=weights)
-    tile_instruction("tileloaddt164", 6, address=first_run)
-    tile_instruction("tdpbf16ps", 0, 4, 6)
-    tile_instruction("tileloadd64", 5, address=weights + TILE_BYTES)
-    tile_instruction("tdpbf16ps", 2, 5, 6)
-    with when(both):
-        tile_instruction("tileloaddt164", 7, address=second_run)
-        tile_instruction("tdpbf16ps", 1, 4, 7)
-        tile_instruction("tdpbf16ps", 3, 5, 7)
+def _multiply_tiles(weights: Value, first: Value, second: Value, both: Value) -> Iterator[None]:
+    """It yields after each of its eight instructions, for vector work to go between them."""
+    for name, registers, address in (
+        ("tileloadd64", (4,), weights),
+        ("tileloaddt164", (6,), first),
+        ("tdpbf16ps", (0, 4, 6), None),
+        ("tileloaddt164", (7,), second),
+        ("tileloadd64", (5,), weights + TILE_BYTES),
+        ("tdpbf16ps", (1, 4, 7), None),
+        ("tdpbf16ps", (2, 5, 6), None),
+        ("tdpbf16ps", (3, 5, 7), None),
+    ):
+        with when(both) if 7 in registers else contextlib.nullcontext():
+            tile_instruction(name, *registers, address=address)
+        yield
 
 
 def _transpose(tile: Value, target: Value, stride: int) -> None:
