@@ -30,11 +30,11 @@ from moekit.formats.tensors import (
     QuantizedWeight,
     static_scale,
 )
-from moekit.formats.weights import Weight, format_name, format_of
+from moekit.formats.weights import Weight, format_name, format_of, usual_dtype
 from moekit.inference import InferenceModule, without_backward
 from moekit.options import Options
 from moekit.routing import Routing, Scores, require_usual_ids
-from moekit.warmup import usual_dtype, usual_routings, warm_up
+from moekit.warmup import usual_routings, warm_up
 
 STATIC_SCALES = ("input_scale", "down_input_scale")
 _SETTINGS = ("activation", "weight_on_input", "options")

@@ -18,6 +18,7 @@ from moekit.experts import (
     route_and_run,
     run_experts,
 )
+from moekit.formats.weights import usual_dtype
 from moekit.fusion import fuse_dense
 from moekit.inference import is_autocast, refuse_backward, tracked_by_autograd
 from moekit.linear import Linear
@@ -32,7 +33,7 @@ from moekit.router import Router, scores_of
 from moekit.routing import Routing, Scores, find_holes
 from moekit.shared import SharedExpert
 from moekit.updates import NamedTensors, collect, copy_state
-from moekit.warmup import usual_dtype, usual_routings, warm_up
+from moekit.warmup import usual_routings, warm_up
 
 Transform = Callable[[torch.Tensor], torch.Tensor]
 

@@ -27,11 +27,3 @@ def usual_routings(ids: torch.Tensor, dtype: torch.dtype) -> Iterator[Routing]:
     for id_dtype in (torch.int32, torch.int64):
         for weight_dtype in {torch.float32, dtype}:
             yield Routing(ids.to(id_dtype), torch.zeros_like(ids, dtype=weight_dtype))
-
-
-def usual_dtype(*weights: object) -> torch.dtype:
-    """The activations' dtype, as far as plain weights show it. fp32 may be only a router's."""
-    plain = [weight.dtype for weight in weights if isinstance(weight, torch.Tensor)]
-    return next(
-        (one for one in plain if one != torch.float32), plain[0] if plain else torch.bfloat16
-    )

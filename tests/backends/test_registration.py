@@ -5,15 +5,13 @@ import pytest
 from moekit import MoEError, explain
 from moekit.backends import Backend, register_backend, selector
 from moekit.backends.reference import ReferenceBackend
+from moekit.experts import backend_of
 from tests.integrations.installed import write_metadata, write_moekit_metadata
 from tests.support import build, random_routing, random_rows, random_weights
 
 
-class Sevens(ReferenceBackend):
-    name = "sevens"
-
-    def run(self, x, routing):
-        return x.new_full(x.shape, 7)
+class Outside(ReferenceBackend):
+    name = "outside"
 
 
 @pytest.fixture(autouse=True)
@@ -31,13 +29,13 @@ def install(tmp_path, monkeypatch):
     def install(name, source):
         module = f"kernels_{tmp_path.name}"
         (tmp_path / f"{module}.py").write_text(source)
-        write_metadata(tmp_path, module, {"moekit.backends": {name: f"{module}:Sevens"}})
+        write_metadata(tmp_path, module, {"moekit.backends": {name: f"{module}:Outside"}})
         monkeypatch.syspath_prepend(tmp_path)
 
     return install
 
 
-SOURCE = "from tests.backends.test_registration import Sevens"
+SOURCE = "from tests.backends.test_registration import Outside"
 
 
 def transposed_weights():
@@ -45,38 +43,37 @@ def transposed_weights():
     return {name: weight.mT for name, weight in random_weights().items()}
 
 
-def runs_sevens(backend, **keywords):
-    output = build(backend, transposed_weights(), **keywords)(
-        random_rows(2), random_routing(2, 4, 2)
-    )
-    return bool((output == 7).all())
+def runs_outside(backend, **keywords):
+    experts = build(backend, transposed_weights(), **keywords)
+    experts(random_rows(2), random_routing(2, 4, 2))
+    return type(backend_of(experts)) is Outside
 
 
 @pytest.mark.parametrize("installed", [False, True])
 def test_an_outside_backend_runs_by_name_and_where_the_fast_ones_decline(installed, install):
-    install("sevens", SOURCE) if installed else register_backend(Sevens)
-    assert not runs_sevens("auto")
-    assert runs_sevens("auto", batch_invariant=True)
-    assert runs_sevens("sevens")
+    install("outside", SOURCE) if installed else register_backend(Outside)
+    assert not runs_outside("auto")
+    assert runs_outside("auto", batch_invariant=True)
+    assert runs_outside("outside")
 
 
 def test_a_preferred_backend_is_asked_first():
-    assert register_backend(Sevens) is register_backend(Sevens, preferred=True) is Sevens
-    assert runs_sevens("auto")
+    assert register_backend(Outside) is register_backend(Outside, preferred=True) is Outside
+    assert runs_outside("auto")
 
 
 def test_a_misspelt_name_is_matched_against_installed_ones(install):
-    install("sevens", SOURCE)
-    with pytest.raises(MoEError, match="did you mean 'sevens'"):
-        build("seven", random_weights())
+    install("outside", SOURCE)
+    with pytest.raises(MoEError, match="did you mean 'outside'"):
+        build("outsid", random_weights())
 
 
 @pytest.mark.parametrize(
     ("name", "source", "reason"),
     [
-        ("sevens", "raise OSError('no libcuda')", "does not load from .*no libcuda"),
-        ("sevens", "Sevens = 7", "expected a subclass of Backend"),
-        ("eights", SOURCE, "is named 'sevens'; expected its entry point's 'eights'"),
+        ("outside", "raise OSError('no libcuda')", "does not load from .*no libcuda"),
+        ("outside", "Outside = None", "expected a subclass of Backend"),
+        ("other", SOURCE, "is named 'outside'; expected its entry point's 'other'"),
     ],
     ids=["import", "type", "name"],
 )
@@ -84,13 +81,13 @@ def test_a_broken_package_fails_only_those_who_name_it(install, name, source, re
     install(name, source)
     assert f"{name} declined" in explain(build("auto", transposed_weights(), batch_invariant=True))
     with pytest.raises(MoEError, match=reason):
-        runs_sevens(name)
+        runs_outside(name)
 
 
 def test_deep_gemm_is_found_through_moekits_own_entry_point(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(write_moekit_metadata(tmp_path))
     with pytest.raises(MoEError, match=r"'deep_gemm' cannot run .* fp8-block weights"):
-        runs_sevens("deep_gemm")
+        runs_outside("deep_gemm")
 
 
 @pytest.mark.parametrize(
@@ -98,9 +95,9 @@ def test_deep_gemm_is_found_through_moekits_own_entry_point(tmp_path, monkeypatc
     [
         (object, "expected a subclass of Backend"),
         (Backend, "lacks declines, routes, run, workspace_bytes"),
-        (type("Mine", (Sevens,), {"name": None}), "Mine.name is a NoneType"),
-        (type("Mine", (Sevens,), {"name": "triton"}), "'triton' is taken"),
-        (type("Mine", (Sevens,), {"name": "auto"}), "'auto' is taken"),
+        (type("Mine", (Outside,), {"name": None}), "Mine.name is a NoneType"),
+        (type("Mine", (Outside,), {"name": "triton"}), "'triton' is taken"),
+        (type("Mine", (Outside,), {"name": "auto"}), "'auto' is taken"),
     ],
 )
 def test_a_bad_registration_is_refused(backend, reason):

@@ -24,7 +24,7 @@ def in_chunks(
     for start in range(0, tokens, chunk):
         span = slice(start, start + chunk)
         part = Routing(routing.ids[span], routing.weights[span], expected_rows=expected)
-        piece = run(_slice_rows(x, span), part)
+        piece = run(slice_rows(x, span), part)
         if output is None:
             output = piece.new_empty(tokens, *piece.shape[1:])
         output[span] = piece
@@ -33,7 +33,7 @@ def in_chunks(
     return output
 
 
-def _slice_rows(x: Rows, span: slice) -> Rows:
+def slice_rows(x: Rows, span: slice) -> Rows:
     if not isinstance(x, QuantizedRows):
         return x[span]
     scale = x.scale if x.format.group[0] is None else x.scale[span]

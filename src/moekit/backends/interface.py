@@ -9,7 +9,7 @@ import torch
 
 from moekit.activation import Activation
 from moekit.backends.dense import DenseProjection, FusedDense, SharedWeights
-from moekit.backends.repacking import WeightLayout
+from moekit.backends.repacking import Repacked, WeightLayout, repack
 from moekit.formats.codec import Parts
 from moekit.formats.format import Format, as_format
 from moekit.formats.tensors import QuantizedRows, QuantizedWeight, parts_of, weight_from_parts
@@ -171,3 +171,14 @@ class Backend(abc.ABC):
     def describe(self, top_k: int) -> list[str]:
         """Lines for `explain`: the kernels used, and how activations are quantized."""
         return [f"activations: {self.description.named_input_format or 'not quantized'}"]
+
+
+def in_own_layout(
+    backend: type[Backend], layer: Description
+) -> tuple[Description, Repacked | None]:
+    """`layer` as `backend` would be given it, with a repacked copy if it asks for one."""
+    if not layer.owns_weights or (layout := backend.weight_layout(layer)) is None:
+        return layer, None
+    tensors = {name: one for name, one in layer.per_expert_tensors().items() if one is not None}
+    repacked = repack(backend.name, layout, tensors)
+    return replace(layer.with_tensors(repacked.placeholders), repacked=repacked.tensors), repacked

@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import itertools
+import platform
 from collections.abc import Iterator
 from importlib import metadata
 from typing import NamedTuple, TypeVar
@@ -9,6 +11,8 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from moekit.backends.cpu import CpuBackend
+from moekit.backends.first_use.probes import compare_backend, kind_of
+from moekit.backends.first_use.verdicts import Subject, first_use_fault
 from moekit.backends.interface import Backend, Description
 from moekit.backends.reference import ReferenceBackend
 from moekit.backends.triton.backend import TritonBackend
@@ -77,21 +81,41 @@ def backend_named(name: str) -> type[Backend]:
 
 
 def choose(description: Description, device: torch.device) -> Choice:
-    """`auto` takes the first backend that says yes; a named one that says no raises."""
+    """`auto` takes the first backend that says yes; a named one that says no raises.
+
+    One that proves wrong at its first use gives way to `auto`'s order, also if it was named.
+    """
     wanted = description.options.backend
     require_known(wanted)
     declined: dict[str, str] = {}
-    for name in _names() if wanted == "auto" else (wanted,):
+    for name in _names() if wanted == "auto" else itertools.chain([wanted], _names()):
+        if name in declined:
+            continue
         try:
             backend = backend_named(name)
         except MoEError as error:
-            declined[name] = str(error)
-            continue
-        reason = backend.declines(description, device)
-        if reason is None:
+            refusal: str | None = str(error)
+        else:
+            refusal = backend.declines(description, device)
+        if refusal is not None and name == wanted:
+            raise MoEError(f"backend {wanted!r} cannot run these experts: {refusal}")
+        if (reason := refusal or _first_use_fault(backend, description, device)) is None:
             return Choice(backend, declined)
         declined[name] = reason
-    raise MoEError(f"backend {wanted!r} cannot run these experts: {'; '.join(declined.values())}")
+    raise MoEError(f"no backend can run these experts: {'; '.join(declined.values())}")
+
+
+def _first_use_fault(
+    backend: type[Backend], layer: Description, device: torch.device
+) -> str | None:
+    # The Triton backend checks each of its kernels. Repacked weights were checked before.
+    is_trusted = backend in (TritonBackend, ReferenceBackend) or (
+        backend is CpuBackend and platform.machine() == "x86_64"
+    )
+    if is_trusted or layer.repacked is not None or layer.device != device or device.type == "meta":
+        return None
+    subject = Subject(backend, device, f"the {backend.name} backend")
+    return first_use_fault(subject, kind_of(layer), lambda: compare_backend(backend, layer))
 
 
 def _names() -> Iterator[str]:

@@ -55,3 +55,11 @@ def check_values(name: str, weight: Weight) -> None:
     for expert in range(weight.shape[0]):
         if fault := codec.find_fault(parts_of(weight).select(expert), weight.columns):
             raise MoEError(f"{name} of expert {expert}: {fault}")
+
+
+def usual_dtype(*weights: object) -> torch.dtype:
+    """The activations' dtype, as far as plain weights show it. fp32 may be only a router's."""
+    plain = [weight.dtype for weight in weights if isinstance(weight, torch.Tensor)]
+    return next(
+        (one for one in plain if one != torch.float32), plain[0] if plain else torch.bfloat16
+    )

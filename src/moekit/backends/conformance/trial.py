@@ -1,6 +1,5 @@
 """Seeded layers and inputs, and the comparison of a backend's output with the reference's."""
 
-import dataclasses
 import functools
 from dataclasses import dataclass
 from typing import Any
@@ -8,25 +7,19 @@ from typing import Any
 import torch
 
 from moekit.activation import Activation
-from moekit.backends.interface import Backend, Description, Rows
+from moekit.backends.interface import Backend, Description, Rows, in_own_layout
 from moekit.backends.reference import ReferenceBackend
-from moekit.backends.repacking import repack
+from moekit.backends.tolerances import error_bound
 from moekit.errors import MoEError, require_tensor
 from moekit.formats.format import Format
 from moekit.formats.gate_up import split_gate_up
 from moekit.formats.tensors import quantize
-from moekit.formats.weights import ROWS, Weight, alignment, format_of
+from moekit.formats.weights import ROWS, Weight, alignment
 from moekit.options import Options
 from moekit.routing import Routing
 
 EXPERTS, TOP_K = 4, 3
 
-# Relative L2 errors. Where the backend rounds no activations, by their dtype:
-_UNROUNDED = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-5}
-# Where it may round them to the weights' element type, and the reference does not:
-_ROUNDED = {"e4m3": 6e-2, "int8": 6e-2, "e2m1": 3e-1}
-# Where both round them alike, and a last bit can tip a value into the next code:
-_ROUNDED_ALIKE = {"e4m3": 3e-2, "int8": 1e-2, "e2m1": 1e-1}
 # One token's error is noisier than a batch's, but a wrong token is off by about 1.
 _TOKEN_SLACK = 3
 
@@ -116,12 +109,9 @@ class Trial:
     """A backend on one layer."""
 
     def __init__(self, backend: type[Backend], layer: Description, dtype: torch.dtype) -> None:
-        self.layer, self.dtype, self._repacked = layer, dtype, None
-        if layer.owns_weights and (layout := backend.weight_layout(layer)) is not None:
-            self._repacked = repack(backend.name, layout, self.tensors())
-            layer = layer.with_tensors(self._repacked.placeholders)
-            layer = dataclasses.replace(layer, repacked=self._repacked.tensors)
-        self.backend = backend(layer)
+        self.layer, self.dtype = layer, dtype
+        own, self._repacked = in_own_layout(backend, layer)
+        self.backend = backend(own)
         self.device = self.layer.device
         self._generator = torch.Generator().manual_seed(1)
 
@@ -162,20 +152,12 @@ class Trial:
         )
         if errors[sizes == 0].any():
             raise MoEError(f"{what} is not exactly zero where the reference's is")
-        bound = self._bound(x)
+        bound = error_bound(self.layer, x.dtype)
         if (error := errors.norm() / sizes.norm()) > bound:
             raise MoEError(f"{what} has a relative error of {error:.3g}; expected at most {bound}")
         if (wrong := errors > _TOKEN_SLACK * bound * sizes).any():
             raise MoEError(f"{what} is wrong at {wrong.nonzero()[0].tolist()}")
         return found
-
-    def _bound(self, x: Rows) -> float:
-        if (named := self.layer.named_input_format) is not None:
-            return _ROUNDED_ALIKE[named.element]
-        format = format_of(self.layer.up)
-        if self.layer.options.input_format == "auto" and format and format.element in _ROUNDED:
-            return _ROUNDED[format.element]
-        return _UNROUNDED[x.dtype]
 
     def _poison_freed_memory(self) -> None:
         """The allocator hands these blocks out next, so a read of unwritten memory finds NaN."""

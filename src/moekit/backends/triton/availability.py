@@ -14,6 +14,9 @@ from moekit.tuning.records import gpu_of
 if TYPE_CHECKING:
     from moekit.kernels.launcher import Launcher
 
+# Values of `platform_of` on which the tests have been run.
+HOPPER, INTERPRETER = "sm_90, Triton 3.6", "the interpreter"
+
 _STAY = contextlib.nullcontext()
 
 
@@ -52,6 +55,18 @@ def launcher_for(device: torch.device, kind: Hashable) -> "Launcher":
 def interpreted() -> bool:
     """Whether Triton runs kernels on the CPU, which is slow enough to serve only tests."""
     return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+def platform_of(device: torch.device) -> str | None:
+    """Such as "sm_90, Triton 3.6". It is None where kernels are only compiled."""
+    if interpreted():
+        return INTERPRETER
+    if device.type != "cuda":
+        return None
+    import triton
+
+    release = ".".join(triton.__version__.split(".")[:2])
+    return f"sm_{gpu_of(device).architecture}, Triton {release}"
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:

@@ -9,10 +9,12 @@ import torch
 from moekit.backends.chunks import in_chunks, tokens_per_chunk
 from moekit.backends.dense import DenseProjection, FusedDense, SharedWeights
 from moekit.backends.interface import Backend, Description, Rows
+from moekit.backends.reference import ReferenceBackend
 from moekit.backends.routing import route_on_device
-from moekit.backends.triton.availability import interpreted, on_device, why_unavailable
+from moekit.backends.triton.availability import interpreted, on_device, platform_of, why_unavailable
 from moekit.backends.triton.kernel import CallKind
 from moekit.backends.triton.schedule import Schedule, activation_formats, step_of
+from moekit.backends.triton.variants import KERNELS
 from moekit.formats.format import Format
 from moekit.formats.tensors import QuantizedRows
 from moekit.kernels import BuildError
@@ -21,6 +23,7 @@ from moekit.tuning.records import KernelConfig, gpu_of
 
 if TYPE_CHECKING:
     from moekit.backends.triton.pipeline import Pipeline
+    from moekit.backends.triton.untried import KernelCheck
 
 _MOST_UNPERMUTED_ROUTES = 512
 # Each token reads the dense weights again, so for more, cuBLAS is faster.
@@ -38,6 +41,11 @@ class TritonBackend(Backend):
         self._schedules: dict[tuple[int, torch.dtype, Format | None], Schedule] = {}
         self._chunks: dict[tuple[int, torch.dtype], int] = {}
         self._pipelines: dict[int, Pipeline] = {}
+        self._checks: dict[Schedule, KernelCheck] = {}
+        self._platform = platform_of(description.device)
+        self._untried = {
+            name for name, one in KERNELS.items() if self._platform not in (None, *one.has_run_on)
+        }
         self.fuses_dense = 0 if description.options.batch_invariant else _MOST_DENSE_TOKENS
 
     @classmethod
@@ -91,11 +99,29 @@ class TritonBackend(Backend):
         config = self.config(schedule, x.shape[0], expected, summed=summed)
         try:
             with on_device(self.description.device):
-                return pipeline.run(x, choice, config, summed=summed)
+                is_untried = config.kernel in self._untried
+                fault = is_untried and self._check(schedule).fault(config, x, choice, summed)
+                if not fault:
+                    return pipeline.run(x, choice, config, summed=summed)
+            if not schedule.distrust(config.kernel, fault):
+                return self._run_reference(x, choice, summed)
         except BuildError as error:
             if not schedule.give_up(config, str(error)):
                 raise
         return self._run(x, choice, summed=summed)
+
+    def _check(self, schedule: Schedule) -> "KernelCheck":
+        if schedule not in self._checks:
+            from moekit.backends.triton.untried import KernelCheck  # which needs Triton
+
+            self._checks[schedule] = KernelCheck(self.pipeline(schedule.call.top_k), schedule.call)
+        return self._checks[schedule]
+
+    def _run_reference(self, x: Rows, choice: Routing | Scores, summed: bool) -> torch.Tensor:
+        reference = ReferenceBackend(self.description)
+        if isinstance(choice, Scores):
+            return reference.route_and_run(x, choice)
+        return reference.run(x, choice) if summed else reference.routes(x, choice).flatten(0, 1)
 
     def config(
         self,
@@ -160,10 +186,14 @@ class TritonBackend(Backend):
         dtype = self._dtypes()[0]
         schedule = self.schedule(top_k, dtype)
         lines = [f"tiles: {schedule.tuned.source}"]
+        if self._untried.intersection(schedule.problem.kernels):
+            lines.append(f"not run before on {self._platform}: each first use is checked")
         counts = sorted({step_of(tokens) for tokens in range(1, _DESCRIBED_TOKENS)})
 
         def how(tokens: int) -> str:
             config = self.config(schedule, tokens)
+            if config.kernel in schedule.declined:
+                return "the reference, as no kernel is right"
             first, second = activation_formats(schedule.call, config)
             formats = first if first == second else f"{first}, then {second}"
             return f"{config.kernel} kernel, activations {formats or 'not quantized'}"

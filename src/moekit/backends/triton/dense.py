@@ -6,7 +6,9 @@ import torch
 import triton.language as tl
 
 from moekit.backends.dense import DenseProjection, FusedDense, SharedWeights
-from moekit.backends.triton.availability import on_device
+from moekit.backends.first_use.probes import compare_dense
+from moekit.backends.first_use.verdicts import Subject, first_use_fault
+from moekit.backends.triton.availability import HOPPER, INTERPRETER, on_device, platform_of
 from moekit.backends.triton.kernel import power_above
 from moekit.formats.weights import select_experts
 from moekit.kernels import BuildError, operands
@@ -15,6 +17,7 @@ from moekit.kernels.launcher import Launcher
 from moekit.kernels.operands import Matrix, as_matrix
 from moekit.tuning.records import Gpu
 
+_HAS_RUN_ON = (None, HOPPER, INTERPRETER)
 # A program holds whole rows in its registers.
 _MOST_COLUMNS = 16384
 _PER_PROGRAM, _PER_WARP = 4096, 1024  # weights
@@ -36,7 +39,7 @@ class _OnItsDevice:
 def fused_dense(
     router: DenseProjection | None, shared: SharedWeights | None, dtype: torch.dtype, gpu: Gpu
 ) -> FusedDense | None:
-    """None if the rows are too long, or the kernels do not build."""
+    """None if the rows are too long, or the kernels do not build or are wrong."""
 
     def matrix(projection: DenseProjection | None) -> Matrix:
         if projection is None:
@@ -69,7 +72,13 @@ def fused_dense(
     except BuildError as error:
         warnings.warn(f"this Triton cannot build the dense projections ({error})", stacklevel=2)
         return None
-    return _OnItsDevice(DenseLaunches(Launcher(), dense, before, after))
+    fused = _OnItsDevice(DenseLaunches(Launcher(), dense, before, after))
+    if platform_of(x.device) in _HAS_RUN_ON:
+        return fused
+    # Each layer is checked, since that costs only its dense weights.
+    subject = Subject(DenseLaunches, x.device, "the kernel for dense projections")
+    fault = first_use_fault(subject, object(), lambda: compare_dense(fused, router, shared, x))
+    return None if fault else fused
 
 
 def _tile(size_k: int, least_rows: int) -> DenseTile:

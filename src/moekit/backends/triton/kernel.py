@@ -55,6 +55,8 @@ class GemmKernel(abc.ABC):
     # The legal values of `block_m` and of its tiles' fields. Any other field keeps its default.
     choices: ClassVar[Mapping[str, tuple[int, ...]]]
     runs_everything: ClassVar[bool] = False  # it never declines, and is the last resort
+    # Where its tests have passed, by `platform_of`. Anywhere else its first use is checked.
+    has_run_on: ClassVar[tuple[str, ...]] = ()
 
     @abc.abstractmethod
     def declines(self, call: CallKind) -> str | None:

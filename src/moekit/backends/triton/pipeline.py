@@ -82,7 +82,7 @@ class Pipeline:
         tokens = x.shape[0]
         strategy = permute_strategy(tokens, sizes.top_k, sizes.experts)
         # Hashing a config's fields would take microseconds of every call.
-        key = (id(config), summed, tokens == 1, strategy, _kind_of(x, choice))
+        key = (id(config), summed, tokens == 1, strategy, types_of(x, choice))
         if (variant := self._variants.get(key)) is None:
             variant = self._variants[key] = self._variant(config, x.dtype)
         if variant.is_grouped:
@@ -231,7 +231,7 @@ class Pipeline:
         return hidden
 
 
-def _kind_of(x: Rows, choice: Routing | Scores) -> Hashable:
+def types_of(x: Rows, choice: Routing | Scores) -> Hashable:
     """The types in a call, which its kernels are compiled for."""
     rows = None if isinstance(x, torch.Tensor) else (x.format, x.scale.dtype)
     if isinstance(choice, Scores):

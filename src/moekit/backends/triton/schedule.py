@@ -54,6 +54,16 @@ class Schedule:
         self._chosen.clear()
         return True
 
+    def distrust(self, kernel: str, reason: str) -> bool:
+        """Stop choosing a kernel that is wrong. It says whether there is another choice."""
+        self.declined[kernel] = reason
+        if KERNELS[kernel].runs_everything:
+            return False
+        others = tuple(name for name in self.problem.kernels if name != kernel)
+        self.problem = dataclasses.replace(self.problem, kernels=others)
+        self._chosen.clear()
+        return True
+
     def forget_file(self) -> None:
         self.tuned = files.UNTUNED
         self._chosen.clear()

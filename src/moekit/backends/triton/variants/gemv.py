@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
+from moekit.backends.triton.availability import HOPPER
 from moekit.backends.triton.kernel import CallKind, UnpermutedKernel, power_above
 from moekit.backends.triton.precision import weights_of
 from moekit.backends.triton.variants import sm90
@@ -29,6 +30,7 @@ _LONG_K = 32
 
 class GemvKernel(UnpermutedKernel):
     name = "gemv"
+    has_run_on = (HOPPER,)
     tile_type = GemvTile
     choices: ClassVar = {
         "block_m": (1,),

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
+from moekit.backends.triton.availability import HOPPER
 from moekit.backends.triton.kernel import CallKind, GemmCall, GroupedKernel, shared_memory_fault
 from moekit.backends.triton.precision import (
     GROUP128,
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 class PersistentKernel(GroupedKernel):
     name = "persistent"
+    has_run_on = (HOPPER,)
     first_row = 64  # which keeps the coordinates of its ragged TMA maps from going negative
     quantizes_in_epilogue = True
     choices: ClassVar = {

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from moekit.backends.triton.availability import HOPPER, INTERPRETER
 from moekit.backends.triton.kernel import (
     CallKind,
     GemmCall,
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 class PortableKernel(GroupedKernel):
     name = "portable"
+    has_run_on = (HOPPER, INTERPRETER)
     runs_everything = True
     choices: ClassVar = {
         "block_m": (8, 16, 32, 64, 128, 256),

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
+from moekit.backends.triton.availability import HOPPER
 from moekit.backends.triton.kernel import (
     CallKind,
     GemmCall,
@@ -52,6 +53,7 @@ _MOST_OVERLAPPED = 64
 
 class WeightOnlyKernel(GroupedKernel):
     name = "weight_only"
+    has_run_on = (HOPPER,)
     choices: ClassVar = {
         "block_m": tuple(_WIDTHS),
         "block_n": (64, 128),
