@@ -24,7 +24,7 @@ class Interpreted(OneSided):
     name = NAME
 
     @classmethod
-    def declines(cls, channel):
+    def why_unavailable(cls, device):
         return None
 
     def _map_buffers(self, size):

@@ -10,6 +10,7 @@ from torch import distributed
 
 from moekit import Format, MoEError, Parallel, Routing, quantize_rows
 from moekit.parallel import Channel, open_transport
+from moekit.parallel.adapters.base import Adapter
 from tests.parallel import doubles, interpreted
 from tests.parallel.cases import (
     ADAPTERS,
@@ -253,6 +254,11 @@ def refusals():
             spread(tokens(1, spread.experts.hidden_size, BF16))
     with pytest.raises(MoEError, match="carries bfloat16, and the tokens are float32"):
         pair(over_world(HIGH))[1](tokens(1))
+    with (
+        mock.patch.object(Adapter, "device_type", "cuda"),
+        pytest.raises(MoEError, match="needs a GPU, and the tokens are on cpu"),
+    ):
+        pair(over_world(MOONCAKE), dtype=BF16)[1](tokens(1, dtype=BF16))
     for dispatch, module in (
         (HIGH, "deep_ep"),
         (FLASHINFER, doubles.flashinfer.MODULE),

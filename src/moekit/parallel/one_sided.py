@@ -32,9 +32,9 @@ class OneSided(Transport):
     fixed_capacity = True
 
     @classmethod
-    def declines(cls, channel: Channel) -> str | None:
-        if channel.device.type != "cuda" or torch.version.hip is not None:
-            return f"it needs an NVIDIA GPU, and the tokens are on {channel.device}"
+    def why_unavailable(cls, device: torch.device) -> str | None:
+        if device.type != "cuda" or torch.version.hip is not None:
+            return f"it needs an NVIDIA GPU, and the tokens are on {device}"
         return None if importlib.util.find_spec("triton") else "it needs Triton"
 
     def __init__(self, channel: Channel, peers: Peers) -> None:

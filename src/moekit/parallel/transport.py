@@ -93,9 +93,14 @@ class Transport(abc.ABC):
             self._most_tokens = torch.zeros(peers.size, dtype=torch.int64, device=channel.device)
 
     @classmethod
+    def why_unavailable(cls, device: torch.device) -> str | None:
+        """Why this transport can serve no channel on `device`, such as a missing library."""
+        return None
+
+    @classmethod
     def declines(cls, channel: Channel) -> str | None:
         """Why this transport cannot serve `channel`, or None if it can."""
-        return None
+        return cls.why_unavailable(channel.device)
 
     @classmethod
     def refusal(cls, reason: str) -> MoEError:

@@ -4,6 +4,7 @@ They are as unkind as the contracts allow: results hold garbage until they are w
 rows hold NaN, a wrong dtype or width is an error, and freeing waits for every rank.
 """
 
+from moekit.parallel.adapters.base import Adapter
 from tests.parallel.doubles import common, deepep, flashinfer, mooncake
 
 # What stands in for the kernels of the transports that need no host sync.
@@ -20,6 +21,7 @@ KERNELS = [
 
 def install(**deepep_build):
     """Gives the list that the buffers join as they are built."""
+    Adapter.device_type = "cpu"
     deepep.install(**deepep_build)
     flashinfer.install()
     mooncake.install()

@@ -36,17 +36,24 @@ class Adapter(Transport):
     module: ClassVar[str]
     requirement: ClassVar[str]  # what to install
     dtypes: ClassVar[tuple[torch.dtype, ...]] = (torch.bfloat16,)
+    device_type: ClassVar[str] = "cuda"
+
+    @classmethod
+    def why_unavailable(cls, device: torch.device) -> str | None:
+        if device.type != cls.device_type:  # Mooncake would give its kernels a host address
+            return f"it needs a GPU, and the tokens are on {device}"
+        try:
+            cls.library()
+        except Exception as error:  # these imports also assert on the GPUs and on NCCL
+            return f"{cls.module} cannot be imported ({error}); install {cls.requirement}"
+        return None
 
     @classmethod
     def declines(cls, channel: Channel) -> str | None:
         if channel.dtype not in cls.dtypes:
             carried = " or ".join(map(dtype_name, cls.dtypes))
             return f"it carries {carried}, and the tokens are {dtype_name(channel.dtype)}"
-        try:
-            cls.library()
-        except Exception as error:  # these imports also assert on the GPUs and on NCCL
-            return f"{cls.module} cannot be imported ({error}); install {cls.requirement}"
-        return None
+        return super().declines(channel)
 
     @classmethod
     def library(cls) -> ModuleType:

@@ -29,15 +29,19 @@ class FlashInferOneSided(Adapter):
     fixed_capacity = True
 
     @classmethod
+    def why_unavailable(cls, device: torch.device) -> str | None:
+        reason = super().why_unavailable(device)
+        if reason is None and not hasattr(cls.library(), "NVLinkOneSidedAlltoAll"):
+            return f"this FlashInfer has no NVLinkOneSidedAlltoAll; install {cls.requirement}"
+        return reason
+
+    @classmethod
     def declines(cls, channel: Channel) -> str | None:
         experts = channel.slots * channel.group.size()
         sizes = [size for size in TOP_K_SIZES if size <= experts]
         if channel.top_k > sizes[-1]:
             return f"top_k is {channel.top_k}; for {experts} experts it takes at most {sizes[-1]}"
-        reason = super().declines(channel)
-        if reason is None and not hasattr(cls.library(), "NVLinkOneSidedAlltoAll"):
-            return f"this FlashInfer has no NVLinkOneSidedAlltoAll; install {cls.requirement}"
-        return reason
+        return super().declines(channel)
 
     @staticmethod
     def padded_hidden(hidden: int) -> int:

@@ -30,11 +30,15 @@ class DeepEpElastic(Adapter):
         return format.name in ("fp8-group128", "fp8-group32", "mxfp8")
 
     @classmethod
-    def declines(cls, channel: Channel) -> str | None:
-        reason = cannot_merge(channel) or super().declines(channel)
+    def why_unavailable(cls, device: torch.device) -> str | None:
+        reason = super().why_unavailable(device)
         if reason is None and not hasattr(cls.library(), "ElasticBuffer"):
             return "the installed DeepEP has no ElasticBuffer, which came with version 2"
         return reason
+
+    @classmethod
+    def declines(cls, channel: Channel) -> str | None:
+        return cannot_merge(channel) or super().declines(channel)
 
     @classmethod
     def most_rows(cls, channel: Channel, tokens: int) -> tuple[int, int]:
