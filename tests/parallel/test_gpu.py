@@ -9,8 +9,9 @@ import torch
 from torch import distributed
 
 from moekit import MoEError, Parallel, PeerLostError, Routing
+from moekit.cli.doctor.transports import checked_transports
 from moekit.parallel import to_slabs
-from tests.parallel.cases import assert_close, over_world, pair, tokens
+from tests.parallel.cases import COLLECTIVE_TRANSPORTS, assert_close, over_world, pair, tokens
 from tests.parallel.world import World
 from tests.support import random_routing
 
@@ -181,6 +182,18 @@ def test_one_sided_between_two_processes_on_one_card(cards, case):
 @pytest.mark.parametrize("world", ["nccl", "shared"])
 def test_the_variable_size_transports_carry_cuda_tensors(cards, world, dispatch):
     cards[world].run(eagerly, dispatch)
+
+
+def examined(backend):
+    device = torch.device("cuda", 0)
+    with checked_transports(device, backend, "[alo]*/bf16") as findings:
+        return {name: finding.cases for name, finding in findings.items()}
+
+
+@pytest.mark.parametrize(("world", "backend"), [("nccl", "cpu:gloo,cuda:nccl"), ("shared", "gloo")])
+def test_the_doctor_passes_moekit_s_own_transports(cards, world, backend):
+    passed = {name: {"bf16": "passed"} for name in (*COLLECTIVE_TRANSPORTS, "one-sided")}
+    assert cards[world].run(examined, backend)[0] == passed
 
 
 def offloaded():

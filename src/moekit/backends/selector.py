@@ -59,13 +59,13 @@ def require_backend(backend: object) -> None:
 
 def require_known(backend: str) -> None:
     if backend != "auto" and backend not in BACKENDS:
-        require_choice("backend", backend, ("auto", *_names()))
+        require_choice("backend", backend, ("auto", *backend_names()))
 
 
 def backend_named(name: str) -> type[Backend]:
     """An installed package's backend is imported here, when it is first needed."""
     if name not in BACKENDS:
-        require_choice("backend", name, list(_names()))
+        require_choice("backend", name, list(backend_names()))
         entry = _installed()[name]
         try:
             backend = entry.load()
@@ -88,7 +88,7 @@ def choose(description: Description, device: torch.device) -> Choice:
     wanted = description.options.backend
     require_known(wanted)
     declined: dict[str, str] = {}
-    for name in _names() if wanted == "auto" else itertools.chain([wanted], _names()):
+    for name in backend_names() if wanted == "auto" else itertools.chain([wanted], backend_names()):
         if name in declined:
             continue
         try:
@@ -118,7 +118,7 @@ def _first_use_fault(
     return first_use_fault(subject, kind_of(layer), lambda: compare_backend(backend, layer))
 
 
-def _names() -> Iterator[str]:
+def backend_names() -> Iterator[str]:
     """In `auto`'s order. Lazily, since finding entry points reads every package's metadata."""
     yield from _PREFERRED
     last = ReferenceBackend.name  # it never declines

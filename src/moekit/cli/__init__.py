@@ -11,7 +11,7 @@ import torch
 import typer
 
 import moekit
-from moekit.cli import bench, check, generate, inspect, quantize, tune
+from moekit.cli import bench, check, doctor, generate, inspect, quantize, tune
 from moekit.errors import MoEError
 
 COMMANDS = (
@@ -21,6 +21,7 @@ COMMANDS = (
     quantize.quantize,
     bench.bench,
     tune.tune,
+    doctor.doctor,
 )
 INTERRUPTED = 128 + signal.SIGINT
 # On the CPU, and inside CUDA's libraries, torch raises a plain RuntimeError.

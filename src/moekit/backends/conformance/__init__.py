@@ -33,8 +33,7 @@ def check_backend(
     outcomes, failures = {}, {}
     for name in names:
         try:
-            with torch.no_grad():
-                outcomes[name] = _outcome(backend, CASES[name], device)
+            outcomes[name] = outcome_of(backend, CASES[name], device)
         except Exception as error:  # a crash fails one case, and the others still say their part
             failures[name] = error
     if failures:
@@ -47,8 +46,9 @@ def check_backend(
     return outcomes
 
 
-def _outcome(backend: type[Backend], case: Case, device: torch.device) -> str:
-    """The case runs on the first of its layers that the backend accepts."""
+@torch.no_grad()
+def outcome_of(backend: type[Backend], case: Case, device: torch.device) -> str:
+    """The case runs on the first of its layers that the backend accepts. A failure raises."""
     reasons = []
     for layer in case.layers():
         outline, excuses = layer.describe(backend.name, torch.device("meta")), []
