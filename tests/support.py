@@ -1,6 +1,7 @@
 """Inputs and comparisons that the tests share."""
 
 import itertools
+from collections.abc import Mapping
 
 import pytest
 import torch
@@ -116,3 +117,20 @@ def peak_bytes(call):
     events = [one for one in profile.profiler.kineto_results.events() if one.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
     return max(itertools.accumulate(event.nbytes() for event in events))
+
+
+class ThroughOneBuffer(Mapping):
+    """Gives each tensor in a buffer that the next one of its shape overwrites."""
+
+    def __init__(self, tensors):
+        self._tensors, self.buffers = tensors, {}
+
+    def __getitem__(self, name):
+        tensor = self._tensors[name]
+        return self.buffers.setdefault((tensor.shape, tensor.dtype), tensor.clone()).copy_(tensor)
+
+    def __iter__(self):
+        return iter(self._tensors)
+
+    def __len__(self):
+        return len(self._tensors)

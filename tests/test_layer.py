@@ -8,6 +8,7 @@ import moekit
 from moekit import MoE, MoEError, Router, Routing
 from tests.support import (
     TOLERANCE,
+    ThroughOneBuffer,
     build,
     on_devices,
     random_routing,
@@ -183,18 +184,25 @@ def test_updating_twice_equals_a_fresh_layer_at_the_same_addresses(device, forma
     assert [tensor.data_ptr() for tensor in layer.state_dict().values()] == addresses
 
 
-@pytest.mark.parametrize("format", [None, "nvfp4"])
-def test_an_update_may_be_streamed_through_one_buffer(format):
-    layer, fresh = (make_layer(format=format)[0] for _ in range(2))
-    x, buffers = random_rows(9), {}
+@pytest.mark.parametrize(
+    ("format", "arguments"),
+    [(None, {}), ("nvfp4", {}), (None, {"expert_cache": 2}), (None, {"gpu_experts": 2})],
+)
+@pytest.mark.parametrize("form", ["iterator", "mapping", "items"])
+def test_an_update_may_be_streamed_through_one_buffer(form, format, arguments):
+    layer, fresh = (make_layer(format=format, **arguments)[0] for _ in range(2))
+    fresh.update_weights(state := make_layer(format=format)[0].state_dict())
+    x, lazy = random_rows(1), ThroughOneBuffer(state)
+    assert relative_error(layer(x), fresh(x)) > 0.5
+    given = {"iterator": iter(lazy.items()), "mapping": lazy, "items": lazy.items()}
+    layer.update_weights(given[form])
+    assert len(lazy.buffers) < len(lazy) and torch.equal(layer(x), fresh(x))
 
-    def receive():
-        for name, tensor in fresh.state_dict().items():
-            kind = (tensor.shape, tensor.dtype)
-            yield name, buffers.setdefault(kind, torch.empty_like(tensor)).copy_(tensor)
 
-    layer.update_weights(receive())
-    assert len(buffers) < len(fresh.state_dict()) and torch.equal(layer(x), fresh(x))
+def test_a_reused_buffer_that_was_collected_before_the_update_warns():
+    layer, _ = make_layer()
+    with pytest.warns(UserWarning, match=r"both experts\.gate_weight and experts\.up_weight"):
+        layer.update_weights(dict(ThroughOneBuffer(layer.state_dict())))
 
 
 @pytest.mark.parametrize("nothing", [{}, iter(())], ids=["mapping", "iterator"])
@@ -205,11 +213,12 @@ def test_an_update_that_names_no_tensor_warns(nothing):
 
 
 @pytest.mark.parametrize("tracked", ["x", "logits", "routing"])
-def test_a_layer_built_in_inference_mode_takes_an_input_that_requires_grad(tracked):
+@pytest.mark.parametrize("placed", [{}, {"expert_cache": 2}, {"gpu_experts": 2}], ids=str)
+def test_a_layer_built_in_inference_mode_takes_an_input_that_requires_grad(tracked, placed):
     with torch.inference_mode():
         projections = {name: matrix(128, 128) for name in ("to_latent", "from_latent")}
         shared = torch.nn.Linear(128, 128, dtype=torch.bfloat16).requires_grad_(False)
-        layer, _ = make_layer(**projections, shared=shared, shared_gate=matrix(1, 128))
+        layer, _ = make_layer(**projections, **placed, shared=shared, shared_gate=matrix(1, 128))
     x, logits, routing = random_rows(5), torch.randn(5, 4), random_routing(5, 4, 2)
     given = {"x": {}, "logits": {"logits": logits}, "routing": {"routing": routing}}[tracked]
     expected = layer(x, **given)

@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import ItemsView, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 
@@ -16,18 +16,41 @@ from moekit.router import Router
 NamedTensors = Mapping[str, torch.Tensor] | Iterable[tuple[str, torch.Tensor]]
 
 
+def is_streamed(named_tensors: NamedTensors) -> bool:
+    """Whether it may make each tensor on demand, and so reuse one buffer. A lazy mapping may."""
+    return not isinstance(named_tensors, dict | type({}.items()) | list | tuple)
+
+
 def collect(named_tensors: NamedTensors) -> dict[str, torch.Tensor]:
-    """All of an update. A stream's tensors are copied, as it may reuse one buffer for them."""
-    if isinstance(named_tensors, Mapping | ItemsView | list | tuple):
-        tensors = dict(named_tensors)
-    else:
+    """All of an update. A stream's tensors are copied."""
+    pairs = named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors
+    if is_streamed(named_tensors):
         tensors = {
             name: one.detach().clone() if isinstance(one, torch.Tensor) else copy.deepcopy(one)
-            for name, one in named_tensors
+            for name, one in pairs
         }
+    else:
+        tensors = dict(pairs)
     if not tensors:
         warnings.warn("update_weights got no tensor, as from a used iterator", stacklevel=3)
+    if names := _sharing_memory(tensors):
+        warnings.warn(
+            f"update_weights got one tensor's memory as both {names[0]} and {names[1]}. If they "
+            "came from an iterator that reuses its buffer, pass the iterator itself",
+            stacklevel=3,
+        )
     return tensors
+
+
+def _sharing_memory(tensors: Mapping[str, torch.Tensor]) -> tuple[str, str] | None:
+    """Two matrices that start at one address. Experts often have a scalar or a vector in common."""
+    owners: dict[int, str] = {}
+    for name, one in tensors.items():
+        is_dense = isinstance(one, torch.Tensor) and one.layout == torch.strided
+        if is_dense and one.squeeze().dim() > 1 and one.data_ptr():
+            if (first := owners.setdefault(one.data_ptr(), name)) != name:
+                return first, name
+    return None
 
 
 def copy_state(module: torch.nn.Module, state: Mapping[str, Weight]) -> None:

@@ -7,7 +7,7 @@ import moekit
 from moekit import MoEError
 from tests.checkpoints import tiny
 from tests.checkpoints.shrunk import any_model
-from tests.support import relative_error
+from tests.support import ThroughOneBuffer, relative_error
 
 ROWS = ["deepseek-v3", "deepseek-v4", "gpt-oss", "llama-4", "olmoe"]
 
@@ -68,10 +68,17 @@ def test_a_routing_that_does_not_fit_is_refused():
         moekit.replay_routing(hosted, torch.zeros(2, 16, 2, 2, dtype=torch.int32)).__enter__()
 
 
-def through_one_buffer(tensors):
-    buffers = {}
-    for name, tensor in tensors.items():
-        yield name, buffers.setdefault((tensor.shape, tensor.dtype), tensor.clone()).copy_(tensor)
+def test_a_pass_after_one_that_raised_is_refused_and_not_run_on_later_tokens():
+    def run_out_of_memory(*_):
+        raise torch.OutOfMemoryError
+
+    model = moekit.patch(tiny.tiny_model("olmoe"))
+    with moekit.replay_routing(model, torch.zeros(2, 32, 2, 2, dtype=torch.int32)):
+        with model.model.layers[1].register_forward_pre_hook(run_out_of_memory):
+            with pytest.raises(torch.OutOfMemoryError):
+                tiny.logits(model)
+        with pytest.raises(MoEError, match="token 32 of ids and another token 16"):
+            tiny.logits(model)
 
 
 @pytest.mark.parametrize("family", ["gpt-oss", "llama-4", "minimax_m3_vl_text", "phimoe"])
@@ -79,8 +86,9 @@ def test_an_update_gives_the_trainer_s_model(family, tmp_path):
     old, new = any_model(family), any_model(family, seed=1)
     published = tiny.read_checkpoint(tiny.saved(new, tmp_path / "new"))[1]
     loaded = moekit.load_model(tiny.saved(old, tmp_path / "old"))
-    moekit.update_weights(loaded, dict(sorted(published.items(), key=lambda pair: pair[0][::-1])))
-    moekit.update_weights(moekit.patch(old), through_one_buffer(new.state_dict()))
+    shuffled = dict(sorted(published.items(), key=lambda pair: pair[0][::-1]))
+    moekit.update_weights(loaded, ThroughOneBuffer(shuffled))
+    moekit.update_weights(moekit.patch(old), iter(ThroughOneBuffer(new.state_dict()).items()))
     for model in (loaded, old):
         assert relative_error(tiny.logits(model), tiny.logits(new)) < 1e-4
 

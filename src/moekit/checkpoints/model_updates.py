@@ -12,7 +12,7 @@ from moekit.checkpoints.patching import transformers_model
 from moekit.checkpoints.refresh import Refresh
 from moekit.errors import FLOAT_DTYPES, MoEError, require_instance, require_tensor
 from moekit.layer import MoE
-from moekit.updates import NamedTensors
+from moekit.updates import NamedTensors, is_streamed
 
 
 def update_weights(model: torch.nn.Module, named_tensors: NamedTensors) -> None:
@@ -24,7 +24,8 @@ def update_weights(model: torch.nn.Module, named_tensors: NamedTensors) -> None:
     destinations = _Destinations(transformers_model(model))
     pairs: Iterable[tuple[str, torch.Tensor]]
     if isinstance(named_tensors, Mapping):
-        pairs = sorted(named_tensors.items(), key=lambda pair: id(destinations.layer(pair[0])))
+        names = sorted(named_tensors, key=lambda name: id(destinations.layer(name)))
+        pairs = ((name, named_tensors[name]) for name in names)
     else:
         pairs = named_tensors
     current, is_empty = None, True
@@ -39,7 +40,7 @@ def update_weights(model: torch.nn.Module, named_tensors: NamedTensors) -> None:
             current.update_weights(pending)
             pending = {}
         current = layer
-        pending[name] = tensor if isinstance(named_tensors, Mapping) else tensor.detach().clone()
+        pending[name] = tensor.detach().clone() if is_streamed(named_tensors) else tensor
     if current is not None:
         current.update_weights(pending)
     if is_empty:

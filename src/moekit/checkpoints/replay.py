@@ -102,6 +102,11 @@ def replay_routing(
                 f"ids has shape {list(ids.shape)}; the model has reached token {stop} of "
                 f"{batch} sequences, with top_k {top_k}"
             )
+        if max(used) > stop:
+            raise MoEError(
+                f"one MoE layer has reached token {max(used)} of ids and another token {stop}, as "
+                "after a pass that raised; expected a new replay_routing"
+            )
 
         def take(recorded: torch.Tensor) -> torch.Tensor:
             return recorded[:, start:stop, position].reshape(-1, top_k).to(own.ids.device)
