@@ -66,13 +66,20 @@ def test_too_little_text_is_refused(data, cause, folder, refused):
     assert cause in refused("check", folder, "--quantize", "int8", "--text", path)
 
 
-def test_a_saved_checkpoint_measures_as_its_format_did(folder, moekit_command):
-    out, variant = folder.parent / "out", ("int4", "--group", 32, "--zero-points")
+@pytest.mark.parametrize(
+    ("variant", "name"),
+    [
+        (("int4", "--group", 32, "--zero-points"), "int4 (group=32, zero_points=True)"),
+        (("int4",), "int4 (group=32)"),
+    ],
+)
+def test_a_saved_checkpoint_measures_as_its_format_did(variant, name, folder, moekit_command):
+    out = folder.parent / "out"
     moekit_command("quantize", folder, out, "--format", *variant)
     flags = ("--max-tokens", 40, "--device", "cpu", "--json")
     planned = json.loads(moekit_command("check", folder, "--quantize", *variant, *flags)[1])
     saved = json.loads(moekit_command("check", out, "--original", folder, *flags)[1])
-    assert planned["format"] == "int4 (group=32, zero_points=True)" and planned["kl_divergence"] > 0
+    assert planned["format"] == name and planned["kl_divergence"] > 0
     assert saved == pytest.approx(planned)
 
 

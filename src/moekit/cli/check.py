@@ -18,7 +18,7 @@ from moekit.checkpoints.layers import Model
 from moekit.cli import common
 from moekit.errors import MoEError, require_choice
 from moekit.experts import Experts, description_of
-from moekit.formats.format import WEIGHT_FORMATS, Format
+from moekit.formats.format import WEIGHT_FORMATS
 from moekit.formats.weights import format_name
 from moekit.layer import MoE
 from moekit.options import Options
@@ -60,8 +60,11 @@ def check(
 
     Example: moekit check ibm-granite/granite-3.1-1b-a400m-instruct --quantize nvfp4
     """
-    format = _chosen_format(quantize, group, zero_points)
-    if format is None and original is None:
+    if quantize is not None:
+        require_choice("--quantize", quantize, WEIGHT_FORMATS)
+    elif group is not None or zero_points:
+        raise typer.BadParameter("--group and --zero-points need --quantize")
+    elif original is None:
         raise typer.BadParameter("give --quantize FORMAT, or --original for a saved checkpoint")
     passages = _growing_passages(text or SAMPLE)
     passages = itertools.chain([next(passages)], passages)  # so that a bad file is refused first
@@ -70,6 +73,7 @@ def check(
     candidate = common.open_model(model)
     reference = candidate if original is None else common.open_model(original)
     _require_same_shape(candidate, reference)
+    format = common.choose_format(candidate, quantize, group, zero_points) if quantize else None
     request = common.make_request(
         reference, device, dtype, format, Options(input_format=input_format)
     )
@@ -99,15 +103,6 @@ def check(
         print(json.dumps(result, indent=2))
     else:
         common.print_rows(_rows(result, available))
-
-
-def _chosen_format(name: str | None, group: int | None, zero_points: bool) -> Format | None:
-    if name is None:
-        if group is not None or zero_points:
-            raise typer.BadParameter("--group and --zero-points need --quantize")
-        return None
-    require_choice("--quantize", name, WEIGHT_FORMATS)
-    return Format(name, group=group, zero_points=zero_points)
 
 
 def _require_same_shape(candidate: Model, reference: Model) -> None:

@@ -20,7 +20,7 @@ from moekit.checkpoints.hub import small_files
 from moekit.checkpoints.layers import Model, Request, as_device, weight_format
 from moekit.checkpoints.models import Progress, build_model
 from moekit.errors import MoEError
-from moekit.formats.format import WEIGHT_FORMATS, Format
+from moekit.formats.format import GROUP_SIZES, WEIGHT_FORMATS, Format
 from moekit.options import Options
 
 FORMATS = ", ".join(WEIGHT_FORMATS)
@@ -58,6 +58,15 @@ def choose_device(name: str | None) -> torch.device:
     if device.type == "meta":
         raise MoEError("device is 'meta'; expected one that holds values, such as cpu or cuda")
     return device
+
+
+def choose_format(model: Model, name: str, group: int | None, zero_points: bool) -> Format:
+    """INT4's group is by default the largest that divides the experts' sizes."""
+    if name == "int4" and group is None:
+        sizes = model.architecture.shape("up")
+        fits = [size for size in GROUP_SIZES if not any(one % size for one in sizes)]
+        group = max(fits, default=GROUP_SIZES[0])
+    return Format(name, group=group, zero_points=zero_points)
 
 
 @contextmanager

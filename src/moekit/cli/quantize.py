@@ -8,7 +8,7 @@ import typer
 from moekit.checkpoints.writer import caveats, write_quantized
 from moekit.cli import common
 from moekit.errors import MoEError, require_choice
-from moekit.formats.format import GROUP_SIZES, WEIGHT_FORMATS, Format
+from moekit.formats.format import WEIGHT_FORMATS
 
 
 def quantize(
@@ -34,11 +34,7 @@ def quantize(
         raise MoEError(f"--fp8-activations needs an fp8 format, but --format is {format}")
     place = common.choose_device(device)
     checkpoint = common.open_model(model)
-    if format == "int4" and group is None:
-        sizes = checkpoint.architecture.shape("up")
-        fits = [size for size in GROUP_SIZES if not any(one % size for one in sizes)]
-        group = max(fits, default=GROUP_SIZES[0])
-    chosen = Format(format, group=group, zero_points=zero_points)
+    chosen = common.choose_format(checkpoint, format, group, zero_points)
     with common.progress_bar("Quantizing") as progress:
         written = write_quantized(
             checkpoint,
