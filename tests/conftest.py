@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -24,6 +26,11 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_collection_finish():
+    """Otherwise every full collection walks the million objects that the imports have made."""
+    gc.freeze()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

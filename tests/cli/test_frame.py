@@ -29,7 +29,7 @@ def test_the_version_and_the_commands_are_listed(moekit_command):
     ("arguments", "cause"),
     [
         (["genrate"], "genrate"),
-        (["generate", "{}"], "PROMPT"),
+        (["generate"], "MODEL"),
         (["generate", "{}", " "], "PROMPT is empty"),
         (["generate", "{}", "caf\udce9"], "expected UTF-8"),
         (["generate", "{}", "Hi", "--max-new-tokens", "0"], "max-new-tokens"),

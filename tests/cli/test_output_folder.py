@@ -2,8 +2,6 @@
 
 import json
 import signal
-import subprocess
-import sys
 from pathlib import Path
 from unittest import mock
 
@@ -15,6 +13,8 @@ from safetensors.torch import save_file
 import moekit
 from moekit.checkpoints import hub
 from tests.checkpoints import tiny
+from tests.cli import signalled
+from tests.parallel.world import CONTEXT
 
 INT8 = ("--format", "int8")
 KEPT = ("README.md", "USE_POLICY.md", "LICENSE", "additional_chat_templates/tool_use.jinja")
@@ -141,19 +141,11 @@ def test_a_failed_run_keeps_the_checkpoint_it_was_to_replace(folder, moekit_comm
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_an_interrupted_run_leaves_nothing_that_looks_complete(number, folder, tmp_path):
-    program = f"""
-import signal
-signal.signal(signal.SIGHUP, signal.SIG_DFL)  # in case the tests run under nohup
-from moekit.__main__ import main
-from moekit.checkpoints import writer
-writer._write_json = lambda *_: signal.raise_signal({int(number)})
-main()
-"""
     arguments = ["quantize", folder, tmp_path / "out", "--format", "int8"]
-    done = subprocess.run(
-        [sys.executable, "-c", program, *arguments], capture_output=True, text=True
-    )
-    assert done.returncode in (128 + number, -number) and "Traceback" not in done.stderr
+    run = CONTEXT.Process(target=signalled.before_the_config_is_written, args=(number, arguments))
+    run.start()
+    run.join()
+    assert run.exitcode == (-number if number == signal.SIGKILL else 128 + number)
     assert list(tmp_path.rglob("config.json")) == [folder / "config.json"]
     left = [path.name for path in tmp_path.iterdir() if path != folder]
     assert not left or (number == signal.SIGKILL and left[0].startswith(".out.partial-"))
