@@ -155,6 +155,22 @@ def test_an_adapter_that_would_be_dropped_or_misread_is_refused(settings, renami
         moekit.load_model(folder, adapter=folder / "lora")
 
 
+def test_an_adapter_from_a_run_that_diverged_is_refused(folder):
+    tensors = load_file(folder / "lora" / WEIGHTS)
+    name = next(name for name in tensors if name.endswith("experts.lora_B.weight"))
+    (folder / "lora" / WEIGHTS).unlink()
+    save_file(tensors | {name: tensors[name] * torch.inf}, folder / "lora" / WEIGHTS)
+    with pytest.raises(MoEError, match=r"experts\.lora_B\.weight holds NaN or infinity"):
+        moekit.load_model(folder, adapter=folder / "lora")
+
+
+@torch.no_grad()
+def test_an_adapter_beside_packed_experts_runs_under_compile(folder):
+    model = moekit.load_model(folder, adapter=folder / "lora", quantize="int8")
+    layer, x = tiny.moekit_layers(model)[0], torch.randn(5, model.config.hidden_size)
+    assert relative_error(torch.compile(layer, backend="eager")(x), layer(x)) < 1e-6
+
+
 @pytest.mark.filterwarnings("ignore:.*target_parameters")
 def test_a_model_does_not_run_with_an_adapter_that_peft_dropped(folder):
     tuned = peft.PeftModel.from_pretrained(moekit.load_model(folder), folder / "lora")

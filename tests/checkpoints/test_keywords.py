@@ -24,6 +24,15 @@ def test_dtype_may_be_a_name_or_auto(folder):
         moekit.load_model(folder, dtype="bflaot16")
 
 
+def test_the_config_s_dtype_has_torch_s_spellings_and_another_is_mentioned(folder):
+    for name in ("half", "torch.float16"):
+        change_config(folder, dtype=name)
+        assert moekit.load_layer(folder, 1, dtype="auto").experts.up.dtype == torch.float16
+    change_config(folder, dtype="fp16")
+    with pytest.warns(UserWarning, match="dtype is 'fp16'.*float32 is used"):
+        moekit.load_layer(folder, 1, dtype="auto")
+
+
 def test_subfolder_and_attention_are_passed_on(folder):
     model = moekit.load_model(folder.parent, subfolder=folder.name, attn_implementation="eager")
     assert model.config._attn_implementation == "eager"

@@ -128,6 +128,11 @@ def test_a_truncated_file_is_named(keep, folder):
     assert f"{path} is truncated" in refusal(moekit.load_layer, folder, 1)
 
 
+def test_a_clone_without_git_lfs_is_told_what_it_lacks(folder):
+    (folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert "model.safetensors is a Git LFS pointer" in refusal(moekit.load_layer, folder, 1)
+
+
 def test_a_missing_shard_is_named(sharded):
     shard = json.loads((sharded / INDEX).read_text())["weight_map"][f"{BLOCK}.gate.weight"]
     (sharded / shard).unlink()
@@ -247,12 +252,13 @@ def test_a_loaded_layer_does_not_depend_on_its_files(folder):
     assert torch.equal(layer(x), expected)
 
 
-def test_a_layer_loads_without_transformers(folder):
+def test_a_layer_loads_without_transformers_or_the_compiler(folder):
     program = f"""
 import sys
 sys.modules["transformers"] = None
 import moekit
 moekit.load_layer({str(folder)!r}, 1)
+assert "torch._dynamo" not in sys.modules
 try:
     moekit.load_model({str(folder)!r})
 except moekit.MoEError as error:

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 
 from moekit.checkpoints.architecture import Architecture, Stacking
 from moekit.checkpoints.config import JsonConfig, read_config
@@ -18,7 +16,7 @@ from moekit.checkpoints.dialects.names import Expressions
 from moekit.checkpoints.hub import locate
 from moekit.checkpoints.lora import Factors, unstack_factors
 from moekit.checkpoints.refresh import Refresh
-from moekit.checkpoints.source import ADAPTER_CONFIG, Source
+from moekit.checkpoints.source import ADAPTER_CONFIG, Source, open_safetensors
 from moekit.errors import FLOAT_DTYPES, MoEError, require_shape, require_tensor
 from moekit.layer import MoE
 from moekit.quantized_linear import QuantizedLinear
@@ -134,10 +132,8 @@ def _read_files(source: Source) -> tuple[JsonConfig, dict[str, torch.Tensor]]:
     path = location.folder / _WEIGHTS_FILE
     if location.repository is not None:
         path = location.fetch(_WEIGHTS_FILE)
-    try:
-        tensors = load_file(path)
-    except (SafetensorError, OSError) as error:
-        raise MoEError(f"cannot read {path}: {error}") from None
+    file = open_safetensors(path)
+    tensors = {name: file.get_tensor(name) for name in file.keys()}
     if not tensors:
         raise MoEError(f"{path} holds no tensors; expected an adapter's")
     return config, {name.removeprefix("base_model.model."): one for name, one in tensors.items()}
@@ -154,6 +150,8 @@ def _pair_up(
             whole[name] = tensor
             continue
         require_tensor(f"the adapter's {name}", tensor, FLOAT_DTYPES, ("rows", "columns"))
+        if not tensor.isfinite().all():
+            raise MoEError(f"the adapter's {name} holds NaN or infinity; expected finite values")
         if match["embedding"]:  # whose weight is [in, out]
             sides[match["module"]]["A" if match["side"] == "B" else "B"] = tensor.float().T
         else:

@@ -312,15 +312,28 @@ def choose_dtype(dtype: torch.dtype | str | None, model: Model, index: int) -> t
         return model.dtype(index) if dtype is None else dtype
     if dtype == "auto":
         return config_dtype(model.tensors.config, model.dtype(index))
-    named = getattr(torch, dtype.removeprefix("torch."), None)
-    if not isinstance(named, torch.dtype):
+    if (named := _named_dtype(dtype)) is None:
         require_choice("dtype", dtype, ("auto", *map(dtype_name, FLOAT_DTYPES)))
     return cast(torch.dtype, named)
 
 
 def config_dtype(config: JsonConfig, default: torch.dtype = torch.bfloat16) -> torch.dtype:
+    """Some configs name their packed weights' dtype, which is not one to compute in."""
     name = config.get("dtype") or text_config(config).get("dtype")
-    return next((dtype for dtype in FLOAT_DTYPES if dtype_name(dtype) == name), default)
+    if (named := _named_dtype(name)) in FLOAT_DTYPES:
+        return named
+    if named is None and name not in (None, "auto"):
+        warnings.warn(
+            f"{config.origin}: dtype is {name!r:.80}, which torch does not have; "
+            f"{dtype_name(default)} is used",
+            stacklevel=2,
+        )
+    return default
+
+
+def _named_dtype(name: object) -> torch.dtype | None:
+    named = getattr(torch, str(name).removeprefix("torch."), None)
+    return named if isinstance(named, torch.dtype) else None
 
 
 def format_numbers(numbers: tuple[int, ...]) -> str:

@@ -62,10 +62,11 @@ class LoraExperts(Experts):
         self._checked_backend(x, routing)
         require_instance("x", x, torch.Tensor)
         assert isinstance(x, torch.Tensor)
+        # As a decorator, `disable` would import the compiler for everyone who loads a checkpoint.
+        loop = torch.compiler.disable(self._loop) if torch.compiler.is_compiling() else self._loop
         with without_autocast(x.device):
-            return without_backward(lambda: self._loop(x, routing), x, routing.weights)
+            return without_backward(lambda: loop(x, routing), x, routing.weights)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _loop(self, x: torch.Tensor, routing: Routing) -> torch.Tensor:
         layer, ids = description_of(self), routing.ids
 

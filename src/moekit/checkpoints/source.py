@@ -10,6 +10,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ from moekit.errors import MoEError
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
+# How the file begins that a clone without Git LFS has in place of a large one.
+_LFS_POINTER = b"version https://git-lfs"
 # Reopening a file parses its whole header, so files stay mapped until this much has been read.
 _RELEASE_BYTES = 64 << 20
 # Prediction layers and other modalities. A flaw in them matters only to a caller who reads them.
@@ -264,7 +267,16 @@ class Checkpoint(Mapping[str, torch.Tensor]):
             self.location.refuse_gguf()
             others = f", or {INDEX_FILE}: only safetensors is read" if shard == SINGLE_FILE else ""
             raise MoEError(f"{path} is missing; expected that file{others}")
-        try:
-            return safe_open(path, framework="pt")
-        except (SafetensorError, OSError) as error:
-            raise MoEError(f"{path} is truncated, damaged or unreadable: {error}") from None
+        return open_safetensors(path)
+
+
+def open_safetensors(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise MoEError(f"{path} is a Git LFS pointer; fetch its tensors with git lfs pull")
+        return safe_open(path, framework="pt")
+    except OSError as error:
+        raise MoEError(f"cannot read {path}: {error.strerror or error}") from None
+    except SafetensorError as error:
+        raise MoEError(f"{path} is truncated or damaged: {error}") from None
