@@ -1,15 +1,8 @@
-"""The plug-in beside stock vLLM on a GPU. `python -m` this with a function's name and arguments.
-
-It prints the figures as JSON.
-"""
+"""The plug-in beside stock vLLM on a GPU. `VllmProcess` calls these functions by name."""
 
 import contextlib
-import faulthandler
 import functools
-import json
-import os
 import sys
-import time
 from unittest import mock
 
 import torch
@@ -35,6 +28,15 @@ from tests.integrations.vllm_layers import (
 from tests.support import relative_error
 
 PREFILL = 300
+_case = ""
+
+
+def run(function, *arguments):
+    global _case
+    _case = " ".join([function, *arguments])
+    load_general_plugins()
+    torch.manual_seed(0)
+    return globals()[function](*arguments)
 
 
 def stock_backend(dialect):
@@ -61,11 +63,7 @@ def _two_humming_configs():
     choose = humming.get_heuristics_config
 
     def two(**layer):
-        configs = choose(**layer)
-        small, large = (
-            next(config for low, high, config in configs if low < tokens * TOP_K <= high)
-            for tokens in (1, PREFILL)
-        )
+        small, large = (choose(**layer, shape_m=tokens * TOP_K) for tokens in (1, PREFILL))
         return [[0, PREFILL // 2, small], [PREFILL // 2, 2**30, large]]
 
     return mock.patch.object(humming, "get_heuristics_config", two)
@@ -92,7 +90,7 @@ def _replayed(layer, x, logits):
 
 def _note(*words):
     """So that a run that is cut short shows how far it came."""
-    print(f"{time.process_time():.0f} s of CPU:", *words, flush=True)
+    print(f"{_case}:", *words, file=sys.stderr, flush=True)
 
 
 def _batches():
@@ -126,16 +124,14 @@ def compare_formats(dialect):
     )
 
 
-def compare_rules(*rules):
-    weights, batches, errors = make_weights("bf16"), _batches(), {}
-    for rule in rules:
-        settings = settings_of(vllm_layers, **RULES[rule])
-        plugged = Layer("bf16", **settings).load(weights)
-        assert plugged.runner._fusable_router(inputs(1)[1]) is not None
-        with torch.compiler.set_stance("force_eager"):
-            stock = _outputs(_stock("bf16", weights, **settings), batches)
-        errors |= _errors(rule, _outputs(plugged, batches), stock)
-    return errors
+def compare_rule(rule):
+    weights, batches = make_weights("bf16"), _batches()
+    settings = settings_of(vllm_layers, **RULES[rule])
+    plugged = Layer("bf16", **settings).load(weights)
+    assert plugged.runner._fusable_router(inputs(1)[1]) is not None
+    with torch.compiler.set_stance("force_eager"):
+        stock = _outputs(_stock("bf16", weights, **settings), batches)
+    return _errors(rule, _outputs(plugged, batches), stock)
 
 
 def compare_projections():
@@ -150,6 +146,7 @@ def compare_projections():
         with mock.patch("torch.nn.functional.linear", side_effect=AssertionError):
             found = plugged(x, logits, is_padding)
         errors[tokens] = relative_error(found, stock(x, logits, is_padding))
+    _note(errors)
     return errors
 
 
@@ -204,13 +201,3 @@ def host_times(dialect):
         "plugged": in_vllm(Layer(dialect).load(weights)),
         "moekit": host_microseconds(lambda: own(x, logits=logits)),
     }
-
-
-if __name__ == "__main__":
-    faulthandler.enable()
-    faulthandler.dump_traceback_later(150)  # shows where a slow run is, and lets it go on
-    os.environ["MOEKIT_VLLM"] = "1"
-    load_general_plugins()
-    _note("vLLM is imported")
-    torch.manual_seed(0)
-    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))
