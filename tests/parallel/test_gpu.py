@@ -9,7 +9,6 @@ import torch
 from torch import distributed
 
 from moekit import MoEError, Parallel, PeerLostError, Routing
-from moekit.cli.doctor.transports import checked_transports
 from moekit.parallel import to_slabs
 from tests.parallel.cases import COLLECTIVE_TRANSPORTS, assert_close, over_world, pair, tokens
 from tests.parallel.world import World
@@ -185,6 +184,8 @@ def test_the_variable_size_transports_carry_cuda_tensors(cards, world, dispatch)
 
 
 def examined(backend):
+    from moekit.cli.doctor.transports import checked_transports  # which imports every command
+
     device = torch.device("cuda", 0)
     with checked_transports(device, backend, "[alo]*/bf16") as findings:
         return {name: finding.cases for name, finding in findings.items()}

@@ -13,7 +13,7 @@ from torch import distributed
 
 # Forking a server that has imported torch starts a rank in milliseconds.
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch"])
+CONTEXT.set_forkserver_preload(["torch", "pytest"])
 DIED = "died"
 
 
