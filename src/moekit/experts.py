@@ -34,7 +34,7 @@ from moekit.formats.weights import Weight, format_name, format_of, usual_dtype
 from moekit.inference import InferenceModule, without_backward
 from moekit.options import Options
 from moekit.routing import Routing, Scores, require_usual_ids
-from moekit.warmup import usual_routings, warm_up
+from moekit.warmup import compile_ahead, usual_routings, warm_up
 
 STATIC_SCALES = ("input_scale", "down_input_scale")
 _SETTINGS = ("activation", "weight_on_input", "options")
@@ -171,6 +171,8 @@ class Experts(InferenceModule):
                 self.forward(rows, routing)
 
         sizes = backend.warmup_sizes(max_tokens, top_k)
+        ids = torch.zeros(1, top_k, device=layer.device)
+        compile_ahead(backend, sizes, dtype, usual_routings(ids, dtype))
         warm_up(run, sizes, self.hidden_size, top_k, dtype, layer.device)
 
     def workspace_bytes(self, max_tokens: int, top_k: int) -> int:

@@ -33,7 +33,7 @@ from moekit.router import Router, scores_of
 from moekit.routing import Routing, Scores, find_holes
 from moekit.shared import SharedExpert
 from moekit.updates import NamedTensors, collect, copy_state
-from moekit.warmup import usual_routings, warm_up
+from moekit.warmup import compile_ahead, usual_logits, usual_routings, warm_up
 
 Transform = Callable[[torch.Tensor], torch.Tensor]
 
@@ -355,9 +355,7 @@ class MoE(torch.nn.Module):
         dtype = dtype or usual_dtype(held.up, held.down, *self.parameters())
 
         def run(rows: torch.Tensor, holes: Routing) -> None:
-            token_ids = rows.new_zeros(len(rows), dtype=torch.int64)
-            for logits_dtype in {dtype, torch.float32}:
-                logits = rows.new_zeros(len(rows), router.num_experts, dtype=logits_dtype)
+            for logits, token_ids in usual_logits(router.num_experts, rows):
                 ids = router.forward(logits, token_ids).ids
                 if spread is None:
                     route_and_run(experts, rows, scores_of(router, logits, token_ids))
@@ -370,6 +368,11 @@ class MoE(torch.nn.Module):
 
         if spread is None:
             sizes, device = backend.warmup_sizes(max_tokens, top_k), held.device
+            row = torch.zeros(1, top_k, dtype=dtype, device=device)
+            scores = [scores_of(router, *one) for one in usual_logits(router.num_experts, row)]
+            compile_ahead(
+                backend, sizes, dtype, [*scores, *usual_routings(row, dtype)], summed=not routes
+            )
         else:
             spread.warm_up_experts(experts, max_tokens, top_k, dtype, routes=routes)
             sizes, device = spread.warmup_sizes(experts, max_tokens, top_k), spread.device(experts)

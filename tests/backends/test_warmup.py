@@ -2,12 +2,15 @@
 
 import collections
 import itertools
+import threading
 from unittest import mock
 
 import pytest
 import torch
+import triton
 
 from moekit import MoE, Router, Routing, quantize_rows
+from moekit.backends.triton.backend import TritonBackend
 from moekit.kernels.launcher import Launcher
 from tests.kernels import offline
 from tests.support import build, random_weights
@@ -113,3 +116,23 @@ def test_a_batch_of_mostly_holes_is_permuted_unless_it_is_tiny(variants, told_by
     )
     experts(torch.zeros(tokens, SIDE, dtype=torch.bfloat16), routing)
     assert kernel in {name for name, _ in variants}
+
+
+def test_it_compiles_each_kernel_once_and_off_the_calling_thread(monkeypatch, caplog):
+    compiles = []
+
+    def note(*, src, **_):
+        compiles.append((src.hash(), threading.current_thread().name))
+
+    monkeypatch.setattr(triton.knobs.compilation, "listener", note)
+    experts = build("triton", random_weights(3, 48, 48))
+    with (
+        offline.compiling_for(86),  # for which no other test has compiled
+        mock.patch.object(TritonBackend, "declines", return_value=None),
+        caplog.at_level("INFO", "moekit"),
+    ):
+        experts.warmup(1, 1)
+    kernels, threads = zip(*compiles, strict=True)
+    assert len(set(kernels)) == len(kernels) > 3
+    assert all(name.startswith("moekit-compile") for name in threads)
+    assert f"compiling {len(kernels)} kernels" in caplog.text

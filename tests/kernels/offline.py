@@ -25,7 +25,7 @@ def compiling_for(architecture):
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", architecture, 32),
     )
-    gpu = Gpu("offline", architecture, 132, SHARED_BYTES[architecture])
+    gpu = Gpu("offline", architecture, 132, SHARED_BYTES.get(architecture, 99 << 10))
     kernels, run = [], JITFunction.run
 
     def compile_only(function, *arguments, warmup, **options):

@@ -1,7 +1,7 @@
 """What a backend is given and what it provides. Provisional: it may change between releases."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
@@ -167,6 +167,11 @@ class Backend(abc.ABC):
     def warmup_sizes(self, max_tokens: int, top_k: int) -> list[int]:
         """Token counts that between them reach every kernel used up to `max_tokens`."""
         return [1]
+
+    def compile_ahead(  # noqa: B027 (it is optional)
+        self, calls: Iterable[tuple[torch.Tensor, Routing | Scores]], *, summed: bool
+    ) -> None:
+        """A warm-up is about to make such calls. Their tensors hold no values, and none may run."""
 
     def describe(self, top_k: int) -> list[str]:
         """Lines for `explain`: the kernels used, and how activations are quantized."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -26,8 +26,7 @@ from moekit.errors import MoEError, require_instance
 from moekit.formats.format import Format
 from moekit.options import Options
 from moekit.parallel.settings import Parallel
-
-Progress = Callable[[int, int], None]  # (steps done, steps in all)
+from moekit.progress import Progress
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

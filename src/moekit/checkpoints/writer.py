@@ -17,7 +17,6 @@ from moekit.checkpoints.dialects import compressed_tensors, mxfp4
 from moekit.checkpoints.generic import find_experts
 from moekit.checkpoints.hosts import skeleton
 from moekit.checkpoints.layers import Model
-from moekit.checkpoints.models import Progress
 from moekit.checkpoints.projections import find_projections
 from moekit.checkpoints.readability import transformers_caveat, vllm_caveat
 from moekit.checkpoints.routed import LoadPlan, build_experts, read_matrix
@@ -28,6 +27,7 @@ from moekit.errors import MoEError
 from moekit.formats.format import Format
 from moekit.formats.tensors import QuantizedWeight
 from moekit.options import Options
+from moekit.progress import Progress
 
 SHARD_BYTES = 1 << 30
 

@@ -14,6 +14,7 @@ from moekit.errors import MoEError
 from moekit.measuring.figures import measure, measure_block
 from moekit.measuring.timing import measure_ceilings
 from moekit.measuring.workloads import TOKENS, random_layer
+from moekit.progress import progress_bar
 
 VERSION = 1  # of the JSON's keys
 _CPU_TOKENS = (1, 8, 32, 128)
@@ -57,7 +58,7 @@ def bench(
     if plot is not None:
         _check_plot(plot)
     rows = []
-    with on_device(where), common.progress_bar("Timing") as progress:
+    with on_device(where), progress_bar("Timing") as progress:
         ceilings, layer = measure_ceilings(where, workload.dtype), random_layer(workload, where)
         for count in counts:
             routed = measure(workload, layer, count, ceilings)._asdict()

@@ -22,6 +22,7 @@ from moekit.formats.format import WEIGHT_FORMATS
 from moekit.formats.weights import format_name
 from moekit.layer import MoE
 from moekit.options import Options
+from moekit.progress import progress_bar
 
 VERSION = 1  # of the JSON's keys
 SAMPLE = Path(__file__).with_name("sample.txt")
@@ -154,7 +155,7 @@ def _first_tokens(
 def _predictions(host: Any, windows: list[torch.Tensor], label: str) -> Iterator[torch.Tensor]:
     """Each window's `[tokens - 1, vocabulary]` log-probabilities of the next token."""
     blocks = [module for module in host.modules() if isinstance(module, MoE)]
-    with common.progress_bar(label) as progress:
+    with progress_bar(label) as progress:
         steps = iter(range(1, len(blocks) * len(windows) + 1))
         for block in blocks:
             block.register_forward_hook(

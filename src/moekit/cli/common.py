@@ -1,4 +1,4 @@
-"""The arguments, progress bars and loading steps that several commands share."""
+"""The arguments and loading steps that several commands share."""
 
 import codecs
 import enum
@@ -9,19 +9,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
-import rich.progress
 import torch
 import typer
-from rich.console import Console
 
 from moekit.checkpoints.families import text_config
 from moekit.checkpoints.hosts import find_host, import_transformers, one_line
 from moekit.checkpoints.hub import small_files
 from moekit.checkpoints.layers import Model, Request, as_device, weight_format
-from moekit.checkpoints.models import Progress, build_model
+from moekit.checkpoints.models import build_model
 from moekit.errors import MoEError
 from moekit.formats.format import GROUP_SIZES, WEIGHT_FORMATS, Format
 from moekit.options import Options
+from moekit.progress import progress_bar
 
 FORMATS = ", ".join(WEIGHT_FORMATS)
 
@@ -67,18 +66,6 @@ def choose_format(model: Model, name: str, group: int | None, zero_points: bool)
         fits = [size for size in GROUP_SIZES if not any(one % size for one in sizes)]
         group = max(fits, default=GROUP_SIZES[0])
     return Format(name, group=group, zero_points=zero_points)
-
-
-@contextmanager
-def progress_bar(label: str) -> Iterator[Progress]:
-    """A bar on a terminal's stderr. Elsewhere it prints nothing."""
-    console = Console(stderr=True)
-    columns = rich.progress.Progress.get_default_columns()
-    with rich.progress.Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
-        task = bar.add_task(label, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
 def open_model(source: str, *, headers_only: bool = False) -> Model:

@@ -27,6 +27,7 @@ from moekit.errors import MoEError, require_number
 from moekit.experts import Experts, backend_of
 from moekit.formats.weights import format_name
 from moekit.options import Options
+from moekit.progress import progress_bar
 
 
 def generate(
@@ -174,7 +175,7 @@ class _TimedStreamer(ExitStack):
         )
         self.start = time.perf_counter()
         self.times: list[float] = []
-        self.enter_context(common.progress_bar("Reading the prompt and compiling kernels"))
+        self.enter_context(progress_bar("Reading the prompt and compiling kernels"))
 
     def put(self, ids: torch.Tensor) -> None:
         self.times.append(time.perf_counter())

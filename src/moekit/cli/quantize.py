@@ -9,6 +9,7 @@ from moekit.checkpoints.writer import caveats, write_quantized
 from moekit.cli import common
 from moekit.errors import MoEError, require_choice
 from moekit.formats.format import WEIGHT_FORMATS
+from moekit.progress import progress_bar
 
 
 def quantize(
@@ -35,7 +36,7 @@ def quantize(
     place = common.choose_device(device)
     checkpoint = common.open_model(model)
     chosen = common.choose_format(checkpoint, format, group, zero_points)
-    with common.progress_bar("Quantizing") as progress:
+    with progress_bar("Quantizing") as progress:
         written = write_quantized(
             checkpoint,
             out,

@@ -11,6 +11,7 @@ from moekit.cli import common, targets
 from moekit.errors import MoEError
 from moekit.measuring import tuner
 from moekit.measuring.workloads import SHAPES, STANDARD, Workload
+from moekit.progress import progress_bar
 from moekit.tuning.files import user_folder
 
 
@@ -47,7 +48,7 @@ def tune(
         raise MoEError(f"only the triton backend is tuned: {reason}")
     folder.mkdir(parents=True, exist_ok=True)
 
-    with on_device(gpu), common.progress_bar("Tuning") as progress:
+    with on_device(gpu), progress_bar("Tuning") as progress:
         steps = tuner.tune(workloads, counts, folder, gpu, again=again)
         for done, step in enumerate(steps, 1):
             _report(step, first=step.tokens == counts[0], last=step.tokens == counts[-1])

@@ -6,7 +6,7 @@ import torch
 
 from moekit.experts import Experts, backend_of
 from moekit.routing import Routing
-from moekit.warmup import warm_up
+from moekit.warmup import compile_ahead, warm_up
 
 
 def warm_up_like(
@@ -26,5 +26,7 @@ def warm_up_like(
         ids = torch.zeros_like(holes.ids, dtype=example.ids.dtype)
         run(rows, Routing(ids, ids.to(example.weights.dtype)))
 
-    sizes = backend_of(experts).warmup_sizes(max_tokens, top_k)
+    backend = backend_of(experts)
+    sizes = backend.warmup_sizes(max_tokens, top_k)
+    compile_ahead(backend, sizes, dtype, [example])
     warm_up(call, sizes, experts.hidden_size, top_k, dtype, example.ids.device)

@@ -45,12 +45,17 @@ class Launcher:
     def _first_start(
         self, kernel: Any, grid: Grid, arguments: tuple[Any, ...], options: dict[str, Any]
     ) -> None:
+        # The kernels were tuned with it, and Triton's default differs between releases.
+        options = {"enable_fp_fusion": True, **options}
+
         def plain(grid: Grid, arguments: tuple[Any, ...]) -> None:
             kernel[grid](*arguments, **options)
 
         # Compiling apart from launching tells their failures apart, whatever types they have.
         try:
             compiled = kernel.warmup(*arguments, grid=grid, **options)
+            if hasattr(type(compiled), "result"):  # a future, from `triton.AsyncCompileMode`
+                compiled = None if self._compile_only else compiled.result()
             if self._compile_only and compiled is not None:
                 compiled[grid]  # builds the host's launcher, and raises if it does not fit
         except Exception as error:

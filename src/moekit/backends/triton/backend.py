@@ -1,7 +1,9 @@
 """The Triton backend: it picks a config for each call, and keeps the workspace bounded."""
 
+import contextlib
 import functools
 import itertools
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import torch
@@ -181,6 +183,25 @@ class TritonBackend(Backend):
             strategy = permute_strategy(tokens, top_k, layer.global_experts)
             sizes.setdefault((step_of(live), strategy, limits), tokens)
         return sorted({*sizes.values(), max_tokens})
+
+    def compile_ahead(
+        self, calls: Iterable[tuple[torch.Tensor, Routing | Scores]], *, summed: bool
+    ) -> None:
+        from moekit.backends.triton.compile_pool import compiling_in_parallel  # which needs Triton
+        from moekit.backends.triton.pipeline import Pipeline
+
+        if interpreted():
+            return
+        pipeline = functools.cache(
+            lambda top_k: Pipeline(self.description, self.gpu, top_k, compile_only=True)
+        )
+        with on_device(self.description.device), compiling_in_parallel():
+            for x, choice in calls:
+                top_k = choice.rule.top_k if isinstance(choice, Scores) else choice.ids.shape[1]
+                if len(x) <= self._chunk(top_k, x.dtype):
+                    config = self.config(self.schedule(top_k, x.dtype), len(x), summed=summed)
+                    with contextlib.suppress(BuildError):
+                        pipeline(top_k).run(x, choice, config, summed=summed)
 
     def describe(self, top_k: int) -> list[str]:
         dtype = self._dtypes()[0]
