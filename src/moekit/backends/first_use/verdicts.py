@@ -60,7 +60,8 @@ def _judge(subject: Subject, kind: Hashable, compare: Callable[[], Iterable[Comp
     if faults:
         _WRONG[subject] = f"its first use {faults[0]}"
         warnings.warn(
-            f"{subject.label} is wrong here, so the next choice runs: {_WRONG[subject]}",
+            f"{subject.label} is wrong here, so the next choice runs: {_WRONG[subject]}. "
+            "Please report this, with the output of `moekit doctor --json`",
             stacklevel=2,
         )
     elif telling:

@@ -8,8 +8,8 @@ from moekit.backends.conformance import outcome_of
 from moekit.backends.conformance.cases import CASES
 from moekit.backends.selector import backend_named, backend_names
 from moekit.backends.triton.availability import on_device
-from moekit.cli.common import progress_bar
 from moekit.cli.doctor.findings import Finding, failure
+from moekit.progress import progress_bar
 
 
 def check_backends(device: torch.device, only: str) -> dict[str, Finding]:
