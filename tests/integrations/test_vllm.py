@@ -208,17 +208,21 @@ def test_no_tokens(vllm):
     assert found.shape == (0, vllm.HIDDEN)
 
 
-def lines_for_two_layers(vllm, caplog, dialect, **settings):
-    """And whether the second layer's method is vLLM's own."""
+def lines_of(caplog, call):
     from vllm.logger import _print_info_once
 
     _print_info_once.cache_clear()
     logger = logging.getLogger("vllm.moekit")
     with mock.patch.multiple(logger, handlers=[caplog.handler], propagate=False):
         with caplog.at_level(logging.INFO, "vllm.moekit"):
-            layers = [vllm.Layer(dialect, **settings) for _ in range(2)]
-    is_stock = type(layers[1].experts.quant_method).__module__.startswith("vllm.")
-    return [one.message for one in caplog.records if one.name == logger.name], is_stock
+            result = call()
+    return [one.message for one in caplog.records if one.name == logger.name], result
+
+
+def lines_for_two_layers(vllm, caplog, dialect, **settings):
+    """And whether the second layer's method is vLLM's own."""
+    lines, layers = lines_of(caplog, lambda: [vllm.Layer(dialect, **settings) for _ in range(2)])
+    return lines, type(layers[1].experts.quant_method).__module__.startswith("vllm.")
 
 
 @pytest.mark.parametrize(
@@ -264,6 +268,35 @@ def test_a_models_own_class_of_experts_is_left_with_one_line(vllm, caplog):
     (line,), is_stock = lines_for_two_layers(vllm, caplog, "bf16", routed_experts_cls=own)
     assert line.startswith("moekit leaves the experts of OwnExperts to vLLM")
     assert is_stock
+
+
+@pytest.mark.parametrize(
+    ("is_moe", "has_layer", "beginnings"),
+    [
+        (True, True, ["moekit runs the experts"]),
+        (True, False, ["moekit leaves the experts of ModuleList"]),
+        (False, False, []),
+    ],
+    ids=["vllms-layer", "own-kernels", "dense"],
+)
+def test_an_moe_model_has_its_line_whatever_it_is_built_of(
+    vllm, caplog, is_moe, has_layer, beginnings
+):
+    from vllm.model_executor.model_loader import base_loader, get_model_loader
+
+    def initialize(**_):
+        return torch.nn.ModuleList([vllm.Layer("bf16").runner] if has_layer else [])
+
+    config = vllm.VllmConfig()
+    create = get_model_loader(config.load_config).create_model
+    with mock.patch.multiple(
+        base_loader, initialize_model=initialize, log_online_quantization=mock.Mock()
+    ):
+        lines, model = lines_of(
+            caplog, lambda: create(vllm_config=config, model_config=SimpleNamespace(is_moe=is_moe))
+        )
+    assert len(model) == has_layer
+    assert len(lines) == len(beginnings) and all(map(str.startswith, lines, beginnings))
 
 
 def test_gpt_oss_in_a_format_that_its_loader_finds_by_the_methods_name_is_left(vllm, caplog):

@@ -1,11 +1,14 @@
 """Who runs each layer's experts, and the line that says so. Importing this imports vLLM."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 from vllm import envs
 from vllm.logger import init_logger
 from vllm.model_executor.custom_op import PluggableLayer, op_registry_oot
 from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.model_loader import BaseModelLoader
 
 from moekit.errors import MoEError
 from moekit.integrations.vllm.limits import GPT_OSS, require_supported
@@ -38,6 +41,7 @@ def plug_in() -> None:
     if "MoERunner" not in op_registry_oot:  # another plug-in's runner keeps its routing
         PluggableLayer.register_oot(MoekitRunner, name="MoERunner")
     RoutedExperts.__new__ = staticmethod(_new_layer)
+    BaseModelLoader.create_model = _noting_other_layers(BaseModelLoader.create_model)
     # vLLM keys its cache of compiled models by these variables. A model that it compiled for its
     # own kernels can pad the tokens to another width.
     envs.environment_variables["MOEKIT_VLLM"] = lambda: True
@@ -56,6 +60,20 @@ def _new_layer(cls: type, *arguments: Any, **keywords: Any) -> Any:
         else:
             _say_left(name, "the model has its own class for them")
     return PluggableLayer.__new__(cls, *arguments, **keywords)
+
+
+def _noting_other_layers(create_model: Callable[..., Any]) -> Callable[..., Any]:
+    """Some MoE models, MiniCPM's among them, call kernels themselves and build no such layer."""
+
+    @functools.wraps(create_model)
+    def noting(loader: Any, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+        model = create_model(loader, vllm_config, model_config, prefix)
+        layers = (one for one in model.modules() if isinstance(one, RoutedExperts))
+        if model_config.is_moe and next(layers, None) is None:
+            _say_left(type(model).__name__, "none on this rank is in vLLM's RoutedExperts")
+        return model
+
+    return noting
 
 
 def _say_left(owner: str, reason: str) -> None:
