@@ -11,13 +11,19 @@ from sglang.srt.layers.moe.moe_runner.triton import TritonMoeQuantInfo
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardDispatchOutput
 from sglang.srt.layers.moe.topk import StandardTopKOutput
 from sglang.srt.layers.moe.utils import initialize_moe_config
-from sglang.srt.layers.quantization import fp8, modelopt_quant, moe_wna16, w8a8_int8
+from sglang.srt.layers.quantization import fp8, modelopt_quant, moe_wna16, mxfp4, w8a8_int8
 from sglang.srt.layers.quantization.compressed_tensors import compressed_tensors
 from sglang.srt.runtime_context import get_context, get_parallel
 
-from tests.integrations.dialects import checkpoint, compressed_config, gptq_config
+from tests.integrations.dialects import (
+    checkpoint,
+    compressed_config,
+    gpt_oss_checkpoint,
+    gptq_config,
+)
 
 Weights = TritonMoeQuantInfo
+_GPT_OSS = {"gemm1_alpha": 1.702, "gemm1_clamp_limit": 7.0, "with_bias": True}
 
 
 @contextlib.contextmanager
@@ -48,6 +54,7 @@ def _quantization(dialect):
         "modelopt-fp8": lambda: modelopt_quant.ModelOptFp8Config(True),
         # SGLang has no compressed-tensors scheme for INT8 experts on a GPU.
         "compressed-int8": w8a8_int8.W8A8Int8Config,
+        "gpt-oss": lambda: mxfp4.Mxfp4Config(is_checkpoint_mxfp4_serialized=True),
         "gptq": lambda: moe_wna16.MoeWNA16Config.from_config(gptq_config(4)),
     }.get(
         dialect,
@@ -65,15 +72,31 @@ def loaded_layer(dialect, weights):
         params_dtype=torch.bfloat16,
         quant_config=_quantization(dialect),
         prefix="model.layers.0.mlp.experts",
+        **_GPT_OSS if dialect == "gpt-oss" else {},
     )
-    parameters = dict(layer.named_parameters(prefix="experts"))
-    places = FusedMoE.make_expert_params_mapping("gate_proj", "down_proj", "up_proj", experts)
-    for name, tensor in checkpoint(dialect, weights):
-        name = f"experts.{name}"
-        target, source, expert, shard = next(one for one in places if one[1] in name)
-        name = name.replace(source, target)
-        parameters[name].weight_loader(parameters[name], tensor, name, shard, expert)
+    if dialect == "gpt-oss":
+        _fill_stacked(layer, gpt_oss_checkpoint(weights))
+    else:
+        _fill(layer, checkpoint(dialect, weights))
     layer.quant_method.process_weights_after_loading(layer)
     if dialect == "bf16":  # whose method has a forward of its own for the CPU
         layer.quant_method.forward = layer.quant_method.forward_cuda
     return layer
+
+
+def _fill(layer, tensors):
+    parameters = dict(layer.named_parameters(prefix="experts"))
+    names = ("gate_proj", "down_proj", "up_proj")
+    places = FusedMoE.make_expert_params_mapping(*names, layer.num_experts)
+    for name, tensor in tensors:
+        name = f"experts.{name}"
+        target, source, expert, shard = next(one for one in places if one[1] in name)
+        name = name.replace(source, target)
+        parameters[name].weight_loader(parameters[name], tensor, name, shard, expert)
+
+
+def _fill_stacked(layer, tensors):
+    for path, tensor in tensors:
+        name = path.rpartition(".")[2].replace("bias", "weight_bias")
+        parameter = getattr(layer, name)
+        parameter.weight_loader(parameter, tensor.reshape(parameter.shape), name, None, None)

@@ -71,6 +71,16 @@ def test_the_loader_fills_weights_that_moekit_runs_without_a_copy(sglang, routin
         assert tensor.untyped_storage().data_ptr() in held, name
 
 
+def test_gpt_oss_runs_on_the_weights_that_sglang_dequantizes(sglang, routing, caplog):
+    weights, x = random_weights(hidden=256, format="mxfp4", bias=True), 5 * random_rows(9, 256)
+    layer = sglang.loaded_layer("gpt-oss", weights)
+    with caplog.at_level(logging.INFO, "moekit"):
+        found = layer.run_moe_core(sglang.dispatched(x.clone(), routing)).hidden_states
+    assert "moekit runs the bfloat16 experts" in caplog.messages
+    expected = build("reference", weights, activation="swiglu-oai")(x, routing)
+    assert relative_error(found, expected) < 1e-2
+
+
 @pytest.mark.parametrize("format", [None, "fp8-block"])
 @pytest.mark.parametrize("inplace", [False, True])
 @pytest.mark.parametrize("scale", [None, 2.5])
