@@ -73,7 +73,7 @@ def run_stage(records: Records, jobs: list[Job], seconds: float) -> None:
             "MOEKIT_VLLM": str(int(job.host == "moekit")),
             "VLLM_CACHE_ROOT": str(records.work / "cache" / job.model / job.host),
         }
-        return start(records, str(job), "engine_jobs.py", str(job), *map(str, jobs), **variables)
+        return start(records, str(job), "engine_jobs.py", str(job), **variables)
 
     records.unmark("timing")
     began, running = time.monotonic(), {job: started(job) for job in jobs}

@@ -27,7 +27,6 @@ DECODE_BATCHES = (1, 8, 64)
 PREFILL = (16, 512)
 WINDOW = 16  # decode steps
 ROUNDS = {"decode 1": 5, "decode 8": 3, "prefill": 5, "decode 64": 2}
-FIRST_PORT = 18300
 
 # A prompt with its continuation, and the logprob of each token but the first.
 Row = tuple[list[int], list[float]]
@@ -126,13 +125,13 @@ def save_rows(records: Records, job: Job, rows: Callable[[list[list[int]]], list
     (records.work / f"{job}.rows").write_text(json.dumps(batches))
 
 
-def check(records: Records, job: Job, stage: list[Job]) -> None:
+def check(records: Records, job: Job) -> None:
     engine = Engine(records, job)
     save_rows(records, job, engine.rows)
     records.note(str(job), kernels=engine.decode_kernels())
 
 
-def measure(records: Records, job: Job, stage: list[Job]) -> None:
+def measure(records: Records, job: Job) -> None:
     engine = Engine(records, job)
     timers = {f"decode {n}": functools.partial(engine.decode_ms, n) for n in DECODE_BATCHES}
     timers["prefill"] = engine.prefill_ms
@@ -151,8 +150,10 @@ def measure(records: Records, job: Job, stage: list[Job]) -> None:
         records.note(str(job), kernels=engine.decode_kernels())
 
 
-def serve(records: Records, job: Job, stage: list[Job]) -> None:
-    options, port = engine_options(records, job), FIRST_PORT + stage.index(job)
+def serve(records: Records, job: Job) -> None:
+    from vllm.utils.network_utils import get_open_port
+
+    options, port = engine_options(records, job), get_open_port()
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", options.pop("model")]
     for key, value in (options | {"host": "127.0.0.1", "port": port}).items():
         flag = ("--no-" if value is False else "--") + key.replace("_", "-")
@@ -184,7 +185,7 @@ def serve(records: Records, job: Job, stage: list[Job]) -> None:
 
 
 if __name__ == "__main__":
-    own, *others = map(Job.parse, sys.argv[3:])
+    own = Job.parse(sys.argv[3])
     task = {"check": check, "serve": serve, "time": measure}[own.task]
-    task(Records(*map(Path, sys.argv[1:3])), own, others)
+    task(Records(*map(Path, sys.argv[1:3])), own)
     os._exit(0)  # `engine.py` ends the engine's processes
