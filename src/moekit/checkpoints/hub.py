@@ -129,7 +129,7 @@ def _walk(folder: Path, skipped: set[Path]) -> Iterator[Path]:
 def _snapshot(repository: str, revision: str | None, subfolder: Path) -> Path:
     """The cache's folder for a revision, which is named for its commit, with the small files."""
     import huggingface_hub as hub
-    from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError
+    from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, OfflineModeIsEnabled
     from huggingface_hub.utils.tqdm import tqdm
 
     class NoBar(tqdm):
@@ -146,9 +146,10 @@ def _snapshot(repository: str, revision: str | None, subfolder: Path) -> Path:
             ignore_patterns=(subfolder / "*/*").as_posix(),
             tqdm_class=NoBar,
         )
-    except (LocalEntryNotFoundError, GatedRepoError):
+    except (LocalEntryNotFoundError, GatedRepoError, OfflineModeIsEnabled):
         # transformers caches only the files that it reads, which the hub's client calls an
-        # incomplete snapshot when it cannot fetch the others.
+        # incomplete snapshot when it cannot fetch the others. Its release 1 also asks the hub for
+        # the files of a revision that is a commit, even offline.
         config = subfolder / "config.json"
         cached = hub.try_to_load_from_cache(repository, config.as_posix(), revision=revision)
         if not isinstance(cached, str):
