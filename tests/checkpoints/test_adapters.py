@@ -48,10 +48,10 @@ def test_a_stacked_adapter_is_applied(family, tmp_path):
     loaded = moekit.load_model(tmp_path, adapter=tmp_path / "lora")
     assert relative_error(tiny.logits(loaded), expected) < 1e-4
     if family == "llama-4":
-        with pytest.raises(MoEError, match="replace all of"):
+        with pytest.raises(MoEError, match="experts has an adapter; merge it"):
             moekit.patch(tuned)
-    else:
-        assert relative_error(tiny.logits(moekit.patch(tuned)), expected) < 1e-4
+        tuned = tuned.merge_and_unload()
+    assert relative_error(tiny.logits(moekit.patch(tuned)), expected) < 1e-4
 
 
 @pytest.mark.filterwarnings("ignore:.*(tie|embedding)")
@@ -168,7 +168,8 @@ def test_an_adapter_from_a_run_that_diverged_is_refused(folder):
 def test_an_adapter_beside_packed_experts_runs_under_compile(folder):
     model = moekit.load_model(folder, adapter=folder / "lora", quantize="int8")
     layer, x = tiny.moekit_layers(model)[0], torch.randn(5, model.config.hidden_size)
-    assert relative_error(torch.compile(layer, backend="eager")(x), layer(x)) < 1e-6
+    routes, routing = layer.experts.routes, layer(x, return_routing=True)[1]
+    assert torch.equal(torch.compile(routes, backend="eager")(x, routing), routes(x, routing))
 
 
 @pytest.mark.filterwarnings("ignore:.*target_parameters")

@@ -62,6 +62,8 @@ def _methods(module: torch.nn.Module) -> list[str]:
 
 
 def _difference(module: torch.nn.Module, fresh: torch.nn.Module) -> str | None:
+    if hasattr(module, "base_layer"):
+        return "has an adapter; merge it with PEFT, or use load_model(adapter=...)"
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
     # transformers' own hooks record router logits, which the layer does too.
     if any(not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks):
