@@ -4,7 +4,8 @@
     python benchmarks/expert_cache.py qwen3-30b --gpu-memory 8GB
     python benchmarks/expert_cache.py gpt-oss-120b --gpu-memory 16GB [--layers 8]
 
-With fewer layers, each still gets only the slots that the whole model has room for.
+With fewer layers, each still gets only the slots that the whole model has room for. The
+allocator is capped at the budget, which takes PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.
 """
 
 import argparse
@@ -89,6 +90,7 @@ def time_model(name: str, budget: int, layers: int | None) -> None:
         + source.workspace_bytes(PROMPT),
     )
     slots = footprint.slots_within(budget)
+    source.cpu()
     torch.cuda.empty_cache()  # or the slots would split the blocks that quantizing left behind
     for block in blocks:
         block.experts = cache_experts(source.experts, slots, shape.top_k, DEVICE)
