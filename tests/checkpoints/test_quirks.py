@@ -9,7 +9,13 @@ import moekit
 from moekit import Format, MoEError, Options
 from moekit.checkpoints.dialects.names import ModuleList
 from tests.checkpoints import tiny, writers
-from tests.checkpoints.test_dialects import EXPERTS, fp8_bytes, modelopt_case, worked_example
+from tests.checkpoints.test_dialects import (
+    EXPERTS,
+    assert_model_matches,
+    fp8_bytes,
+    modelopt_case,
+    worked_example,
+)
 from tests.checkpoints.writers import expert_values, format_of
 from tests.support import relative_error
 
@@ -111,6 +117,39 @@ def test_a_dead_input_scale_leaves_auto_with_dynamic_scales(tmp_path):
     stored[f"{EXPERTS}.3.up_proj.input_scale"] = torch.zeros(1)
     layer = moekit.load_layer(tiny.write_checkpoint(tmp_path, config, stored), 1)
     assert layer.experts.down_input_scale is None and layer.experts.options == Options()
+
+
+def test_the_router_and_the_head_may_be_packed_too(tmp_path):
+    config, tensors = writers.wide_qwen(tmp_path)
+    stored, plain = writers.rewrite(
+        tensors, lambda module, weight: "embed" not in module and writers.compress(weight, "W4A16")
+    )
+    assert {"lm_head.weight_packed", "model.layers.1.mlp.gate.weight_packed"} <= stored.keys()
+    settings = writers.compressed_settings(writers.scheme_of("W4A16"), ignore=())
+    tiny.write_checkpoint(tmp_path, config | {"quantization_config": settings}, stored)
+    assert_model_matches(tmp_path, config, plain)
+
+
+def test_a_layer_that_was_left_plain_may_stay_stacked_beside_packed_ones(tmp_path):
+    model = tiny.tiny_model("qwen3.5")
+    config, tensors = model.config.to_dict(), model.state_dict()
+    gate, up = tensors.pop(f"{EXPERTS}.gate_up_proj").chunk(2, 1)
+    for name, stack in (("gate", gate), ("up", up), ("down", tensors.pop(f"{EXPERTS}.down_proj"))):
+        for expert, weight in enumerate(stack):
+            parts, values = writers.compress(weight, "FP8_DYNAMIC")
+            tensors |= {f"{EXPERTS}.{expert}.{name}_proj.{part}": parts[part] for part in parts}
+            weight.copy_(values)
+    scheme, skipped = writers.scheme_of("FP8_DYNAMIC"), [r"re:model\.layers\.0\."]
+    config["quantization_config"] = writers.compressed_settings(scheme, ignore=skipped)
+    loaded = moekit.load_model(tiny.write_checkpoint(tmp_path, config, tensors), dtype="float32")
+    assert list(map(format_of, tiny.moekit_layers(loaded))) == [None, Format("fp8-channel")]
+    assert relative_error(tiny.logits(loaded), tiny.logits(model)) < 1e-4
+
+
+def test_unpacked_gpt_oss_may_keep_the_mxfp4_settings_in_its_config(tmp_path):
+    config, plain = tiny.read_checkpoint(tiny.saved(tiny.tiny_model("gpt-oss"), tmp_path))
+    config["quantization_config"] = {"quant_method": "mxfp4"}
+    assert_model_matches(tiny.write_checkpoint(tmp_path, config, plain), config, plain)
 
 
 def test_calibration_that_nothing_uses_is_passed_over(tmp_path):
