@@ -157,6 +157,16 @@ def test_routes_are_not_weighted_or_summed_and_holes_are_zero(backend, device):
     assert relative_error(summed, build("reference", weights)(x, routing)) < BF16
 
 
+@pytest.mark.parametrize(
+    ("shape", "counts", "message"),
+    [((8, 1), None, "counts is None"), ((7, 1), 2, "at least 8 rows"), ((8, 2), 2, "one route")],
+)
+def test_a_capacity_must_fit_the_routing(shape, counts, message):
+    ids = torch.zeros(shape, dtype=torch.int32)
+    with pytest.raises(MoEError, match=message):
+        Routing(ids, ids.float(), counts=counts and ids.new_zeros(counts), capacity=4)
+
+
 def test_counts_and_expected_rows_do_not_change_the_result(device):
     weights, x, _ = case(8, device=device)
     slab = routing_of([[0], [0], [1], [-1], [-1], [-1], [3], [-1]], device=device)

@@ -35,6 +35,7 @@ class Routing:
         weights: `[tokens, top_k]`, floating point.
         counts: `[experts]` rows of each expert, where rows are already grouped by expert.
             It must agree with `ids`; a backend may use it to skip counting.
+        capacity: with `counts`, the rows are slabs: expert `e`'s start at row `e * capacity`.
         expected_rows: about how many of the routes are not holes. It only steers tile sizes.
     """
 
@@ -42,6 +43,7 @@ class Routing:
     weights: torch.Tensor
     _: KW_ONLY
     counts: torch.Tensor | None = None
+    capacity: int | None = None
     expected_rows: int | None = None
 
     def __post_init__(self) -> None:
@@ -50,12 +52,43 @@ class Routing:
         require_tensor("routing weights", self.weights, FLOAT_DTYPES, self.ids.shape, device)
         if self.counts is not None:
             require_tensor("routing counts", self.counts, ID_DTYPES, ("experts",), device)
+        if self.capacity is not None:
+            require_integer("capacity", self.capacity)
+            if self.counts is None:
+                raise MoEError("capacity was given, but counts is None")
+            slabs = len(self.counts) * self.capacity
+            if self.ids.shape[1] != 1 or len(self.ids) < slabs:
+                raise MoEError(
+                    f"routing ids have shape {list(self.ids.shape)}; expected one route for each "
+                    f"of at least {slabs} rows, as there are slabs with a capacity"
+                )
         if self.expected_rows is not None:
             require_integer("expected_rows", self.expected_rows, least=0)
 
 
 def find_holes(ids: torch.Tensor, num_experts: int) -> torch.Tensor:
     return (ids < 0) | (ids >= num_experts)
+
+
+def repeats(values: torch.Tensor) -> torch.Tensor:
+    """Which entries of `[tokens, top_k]` equal an earlier one of their row."""
+    return (values[:, :, None] == values[:, None, :]).tril(-1).any(-1)
+
+
+def merge_repeats(routing: Routing) -> Routing:
+    """One route for each of a token's experts, with the sum of their weights."""
+    ids, repeated = routing.ids, repeats(routing.ids)
+    weights = torch.where(ids[:, :, None] == ids[:, None], routing.weights[:, None], 0).sum(2)
+    return Routing(ids.masked_fill(repeated, -1), weights.masked_fill(repeated, 0))
+
+
+def slab_routing(counts: torch.Tensor, capacity: int, expected_rows: int) -> Routing:
+    """The routing of flattened slabs: each row goes to its slab's expert with weight 1."""
+    experts = torch.arange(len(counts), dtype=torch.int32, device=counts.device)[:, None]
+    filled = torch.arange(capacity, device=counts.device) < counts[:, None]
+    ids = torch.where(filled, experts, -1).view(-1, 1)
+    weights = torch.ones_like(ids, dtype=torch.float32)
+    return Routing(ids, weights, counts=counts, capacity=capacity, expected_rows=expected_rows)
 
 
 def require_usual_ids(routing: Routing, num_experts: int) -> None:

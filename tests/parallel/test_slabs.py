@@ -4,7 +4,7 @@ import torch
 import moekit
 from moekit import Experts, MoEError, QuantizedRows, Routing
 from moekit.parallel import to_slabs
-from moekit.parallel.slabs import slab_routing
+from moekit.routing import slab_routing
 from tests.support import random_routing, random_weights, relative_error
 
 

@@ -84,12 +84,3 @@ def to_slabs(rows: Rows, routing: Routing, experts: int, *, capacity: int | None
         places,
         routing.weights.float().masked_fill(dropped, torch.nan),
     )
-
-
-def slab_routing(counts: torch.Tensor, capacity: int, expected_rows: int) -> Routing:
-    """The routing of flattened slabs: each row goes to its slab's expert with weight 1."""
-    experts = torch.arange(len(counts), dtype=torch.int32, device=counts.device)[:, None]
-    filled = torch.arange(capacity, device=counts.device) < counts[:, None]
-    ids = torch.where(filled, experts, -1).view(-1, 1)
-    weights = torch.ones_like(ids, dtype=torch.float32)
-    return Routing(ids, weights, counts=counts, expected_rows=expected_rows)

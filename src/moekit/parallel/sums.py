@@ -3,11 +3,6 @@
 import torch
 
 
-def repeats(values: torch.Tensor) -> torch.Tensor:
-    """Which entries of `[tokens, top_k]` equal an earlier one of their row."""
-    return (values[:, :, None] == values[:, None, :]).tril(-1).any(-1)
-
-
 def sum_rows(
     rows: torch.Tensor, places: torch.Tensor, weights: torch.Tensor | None = None
 ) -> torch.Tensor:

@@ -14,9 +14,8 @@ from moekit.errors import FLOAT_DTYPES, MoEError, require_instance, require_inte
 from moekit.formats.format import Format
 from moekit.parallel.peers import Peers, is_capturing
 from moekit.parallel.stamps import STAMP_SIZE, StampCheck, blank_stamps, stamps_differ
-from moekit.parallel.sums import repeats
 from moekit.parallel.wire import Wire, wire_format
-from moekit.routing import Routing, find_holes
+from moekit.routing import Routing, find_holes, repeats
 
 
 @dataclass(frozen=True, kw_only=True)

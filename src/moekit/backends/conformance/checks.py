@@ -6,7 +6,7 @@ from moekit.backends.conformance.trial import EXPERTS, TOP_K, Trial
 from moekit.backends.reference import ReferenceBackend
 from moekit.errors import MoEError
 from moekit.formats.tensors import quantize_rows
-from moekit.routing import Routing, Rule, Scores
+from moekit.routing import Routing, Rule, Scores, slab_routing
 
 # Backends tend to have a path for each: one token, a few, and more than a tile for every expert.
 _SIZES = _ONE, _FEW, _MANY = 1, 7, 200
@@ -62,9 +62,9 @@ def grouped_rows(trial: Trial) -> None:
     filled = (torch.arange(8, device=trial.device) < counts[:, None]).flatten()
     ids = torch.arange(EXPERTS, device=trial.device).int().repeat_interleave(8)
     x = trial.rows(len(ids)).masked_fill(~filled[:, None], torch.nan)
-    for rows, owners in ((x, ids.masked_fill(~filled, -1)), (x[filled], ids[filled])):
-        weights = torch.ones(len(rows), 1, device=trial.device)
-        trial.compare(rows, Routing(owners[:, None], weights, counts=counts, expected_rows=16))
+    trial.compare(x, slab_routing(counts, 8, 16))
+    weights = torch.ones(16, 1, device=trial.device)
+    trial.compare(x[filled], Routing(ids[filled, None], weights, counts=counts, expected_rows=16))
 
 
 def from_logits(trial: Trial) -> None:

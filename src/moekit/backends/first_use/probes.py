@@ -18,10 +18,11 @@ from moekit.backends.reference import ReferenceBackend
 from moekit.backends.tolerances import error_bound
 from moekit.formats.tensors import QuantizedRows, has_tensor_scale, quantize_rows
 from moekit.formats.weights import as_float, format_of, usual_dtype
-from moekit.routing import Routing, Scores, route
+from moekit.routing import Routing, Scores, route, slab_routing
 
 _COMPARED_ROWS = 8
 _BACKEND_TOKENS = (1, 200)
+_SLAB_CAPACITY = 8
 # Real weights have outliers, and one row is noisier than a batch. A fault is off by far more.
 _SLACK = 2
 _LEAST_BOUND = 2e-2  # the reference itself may multiply in TF32
@@ -43,6 +44,11 @@ def compare_backend(backend: type[Backend], layer: Description) -> Iterator[Comp
         ids = torch.empty(tokens, min(2, layer.global_experts), dtype=torch.int32, device="meta")
         yield compare_call(layer, built.run, x, Routing(ids, ids.float()), summed=True)
         yield compare_call(layer, built.routes, x, Routing(ids, ids.float()), summed=False)
+    # A backend may have another kernel for the slabs that a transport gives.
+    counts = _SLAB_CAPACITY - torch.arange(layer.global_experts, device=layer.device).int() % 3
+    slabs = slab_routing(counts, _SLAB_CAPACITY, _SLAB_CAPACITY * layer.global_experts)
+    x = x.new_empty(len(slabs.ids), layer.hidden_size)
+    yield compare_call(layer, built.run, x, slabs, summed=True, as_given=True)
 
 
 def compare_call(
@@ -52,11 +58,16 @@ def compare_call(
     choice: Routing | Scores,
     *,
     summed: bool,
+    as_given: bool = False,
 ) -> Comparison:
-    """`run` on a call with the sizes and types of `x` and `choice`, and so with their kernels."""
+    """`run` on a call with the sizes and types of `x` and `choice`, and so with their kernels.
+
+    With `as_given`, `choice` also keeps its values.
+    """
     draw = _Draws(layer.device)
-    x, choice = draw.rows_like(x), draw.choice_like(choice, layer)
-    span = slice(None, None, -(-x.shape[0] // _COMPARED_ROWS))
+    x, choice = draw.rows_like(x), choice if as_given else draw.choice_like(choice, layer)
+    step = -(-x.shape[0] // _COMPARED_ROWS)
+    span = slice(None, None, step | 1 if as_given else step)  # odd, to meet slabs at other rows
     found = run(x, choice)[span]
     routing = route(choice) if isinstance(choice, Scores) else choice
     few = slice_rows(x, span), Routing(routing.ids[span], routing.weights[span])

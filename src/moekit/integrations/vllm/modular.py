@@ -10,8 +10,7 @@ from vllm.model_executor.layers.fused_moe import modular_kernel, topk_weight_and
 from vllm.model_executor.layers.fused_moe.config import FUSED_MOE_UNQUANTIZED_CONFIG
 
 from moekit.experts import backend_of
-from moekit.parallel.slabs import slab_routing
-from moekit.routing import Routing
+from moekit.routing import Routing, slab_routing
 
 # Rows travel in 16 bits, whatever the weights' format.
 PLAIN_ROWS = FUSED_MOE_UNQUANTIZED_CONFIG

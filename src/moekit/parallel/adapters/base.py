@@ -16,7 +16,6 @@ from moekit.errors import MoEError, dtype_name
 from moekit.formats.scales import unpack_ue8m0
 from moekit.formats.tensors import QuantizedRows
 from moekit.parallel.peers import Peers
-from moekit.parallel.sums import repeats
 from moekit.parallel.transport import Batch, Channel, Exchange, Transport
 from moekit.routing import Routing
 
@@ -142,13 +141,6 @@ class Adapter(Transport):
             raise
         except (RuntimeError, AssertionError, ValueError) as error:
             self.peers.give_up(f"{self.name} failed on rank {self.peers.rank}: {error}", error)
-
-
-def merge_repeats(routing: Routing) -> Routing:
-    """One route for each of a token's experts, with the sum of their weights."""
-    ids, repeated = routing.ids, repeats(routing.ids)
-    weights = torch.where(ids[:, :, None] == ids[:, None], routing.weights[:, None], 0).sum(2)
-    return Routing(ids.masked_fill(repeated, -1), weights.masked_fill(repeated, 0))
 
 
 def cannot_merge(channel: Channel) -> str | None:

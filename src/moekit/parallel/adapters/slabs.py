@@ -5,10 +5,9 @@ from typing import ClassVar
 import torch
 
 from moekit.formats.format import Format
-from moekit.parallel.adapters.base import Adapter, cannot_merge, merge_repeats
-from moekit.parallel.slabs import slab_routing
+from moekit.parallel.adapters.base import Adapter, cannot_merge
 from moekit.parallel.transport import Batch, Channel
-from moekit.routing import Routing
+from moekit.routing import Routing, merge_repeats, slab_routing
 
 HIDDEN_SIZES = (2048, 2560, 3072, 4096, 5120, 6144, 7168, 8192)
 

@@ -10,10 +10,10 @@ import torch
 from moekit.formats.format import Format
 from moekit.formats.scales import encode_ue8m0, pack_ue8m0
 from moekit.formats.tensors import quantize_rows
-from moekit.parallel.adapters.base import Adapter, Payload, cannot_merge, merge_repeats
+from moekit.parallel.adapters.base import Adapter, Payload, cannot_merge
 from moekit.parallel.adapters.deepep.buffer import BufferAdapter
 from moekit.parallel.transport import Batch, Channel, Exchange
-from moekit.routing import Routing
+from moekit.routing import Routing, merge_repeats
 
 # Micro-batches in flight have a transport each, and take turns with one buffer.
 _OPEN: dict[Channel, list["DeepEpElastic"]] = collections.defaultdict(list)
