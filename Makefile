@@ -26,7 +26,8 @@ test: .venv/installed-dev
 	$(BIN)/python -m pytest --quiet -m model
 
 # The other ends of the supported ranges: the newest Triton and the oldest transformers. First, the
-# transports' libraries, which cannot be imported without GPUs, against their doubles' signatures.
+# transports' libraries, which cannot be imported without GPUs, against their doubles' signatures,
+# and the FlashInfer backend against the parts of that library that run on a CPU.
 test-versions: .venv/installed-dev
 	rm -rf .venv/transports
 	$(BIN)/python -m pip download --quiet --disable-pip-version-check --dest .venv/transports \
@@ -34,6 +35,11 @@ test-versions: .venv/installed-dev
 		sgl-deep-ep==0.1.2.post1 flashinfer-python==0.7.8 mooncake-transfer-engine==0.3.14
 	$(BIN)/python tests/parallel/doubles/signatures.py .venv/transports/*.whl | \
 		diff tests/parallel/doubles/signatures.json -
+	$(BIN)/python -m zipfile --extract .venv/transports/flashinfer*.whl .venv/transports/flashinfer
+	$(INSTALL) --no-compile --no-warn-conflicts --target .venv/transports/flashinfer \
+		apache-tvm-ffi einops nvidia-ml-py requests tabulate
+	PYTHONPATH=$(CURDIR)/.venv/transports/flashinfer $(PYTEST) --numprocesses 0 --forbid-skips \
+		tests/backends/test_flashinfer_wheel.py
 	$(INSTALL) --upgrade --no-deps --target .venv/newest-triton triton
 	PYTHONPATH=$(CURDIR)/.venv/newest-triton $(PYTEST) tests/kernels/test_compile.py
 	$(INSTALL) --upgrade --no-warn-conflicts --target .venv/oldest-transformers 'transformers==5.17.*'

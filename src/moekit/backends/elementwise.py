@@ -1,4 +1,4 @@
-"""An activation and a dequantization, on whichever device holds the tensors."""
+"""An activation, a quantization and a dequantization, on whichever device holds the tensors."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,8 @@ import torch
 
 from moekit.activation import Activation, activate
 from moekit.backends.triton.availability import has_triton, launcher_for, on_device
-from moekit.formats.tensors import QuantizedWeight
+from moekit.formats.format import Format
+from moekit.formats.tensors import QuantizedRows, QuantizedWeight, quantize_rows
 from moekit.formats.weights import select_experts
 from moekit.tuning.records import gpu_of
 
@@ -28,6 +29,19 @@ def activate_on_device(
     with on_device(up.device):
         gate = None if gate is None else operands.dense(gate)
         return elementwise.activate(launcher, rule, gate, operands.dense(up))
+
+
+def quantize_on_device(
+    x: torch.Tensor, format: Format, scale: torch.Tensor | None = None
+) -> QuantizedRows:
+    """`quantize_rows`, for rows that are not empty. `scale` is an fp32 scalar."""
+    if not has_triton(x):
+        return quantize_rows(x, format, scale=scale)
+    from moekit.kernels import operands, quantize
+
+    launcher = launcher_for(x.device, (format, scale is None, x.dtype, x.shape[1]))
+    with on_device(x.device):
+        return quantize.quantize_rows(launcher, operands.dense(x), format, scale, x.dtype)
 
 
 def dequantizer(weight: QuantizedWeight, dtype: torch.dtype) -> Callable[[], torch.Tensor]:

@@ -15,11 +15,19 @@ built = []
 watchers = []  # each is given the name of every method that a buffer is called by
 
 
+def value_of(default):
+    """A default that names something of the library's stays as its text."""
+    try:
+        return ast.literal_eval(default)
+    except ValueError:
+        return default
+
+
 def signature(library, name, without=()):
     parameters, kind = [], inspect.Parameter.POSITIONAL_OR_KEYWORD
     for entry in SIGNATURES[library]["signatures"][name].split():
         name, _, default = entry.partition("=")
-        default = ast.literal_eval(default) if default else inspect.Parameter.empty
+        default = value_of(default) if default else inspect.Parameter.empty
         if name == "*":
             kind = inspect.Parameter.KEYWORD_ONLY
         elif name not in without:

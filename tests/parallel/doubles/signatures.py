@@ -13,6 +13,7 @@ from pathlib import Path
 
 RECORD = Path(__file__).with_suffix(".json")
 # By library: its wheel's name, the start of its files' names, and the methods used of each class.
+# Functions are listed under "".
 USED = {
     "deepep": (
         "sgl_deep_ep",
@@ -27,8 +28,20 @@ USED = {
     ),
     "flashinfer": (
         "flashinfer_python",
-        ("flashinfer/moe_ep/", "flashinfer/comm/abstractions.py"),
+        (
+            *("flashinfer/moe_ep/", "flashinfer/comm/abstractions.py"),
+            *(f"flashinfer/fused_moe/{name}.py" for name in ("api", "core", "layer")),
+            "flashinfer/fused_moe/backends/colonels/tactics.py",
+            "flashinfer/gemm/kernels/grouped_gemm_masked_wrapper.py",
+        ),
         {
+            "": "trtllm_fp8_per_tensor_scale_routed_moe trtllm_fp8_block_scale_routed_moe "
+            "trtllm_fp4_block_scale_routed_moe grouped_gemm_nt_masked",
+            "MoELayer": "__init__ __call__",
+            **dict.fromkeys(("MoEConfig", "RoutingConfig", "QuantConfig"), "__init__"),
+            **dict.fromkeys(("ExpertConfig", "ExecutionConfig", "BackendOptions"), "__init__"),
+            **dict.fromkeys(("MoEActivationPack", "MoEWeightPack"), "__init__"),
+            **dict.fromkeys(("ColonelsBf16Config", "ColonelsTactic"), "__init__"),
             "NVLinkOneSidedAlltoAll": "__init__ is_platform_supported dispatch combine destroy",
             "CommBackend": "Get_rank Get_size allgather bcast barrier Split",
             **dict.fromkeys(("BootstrapConfig", "MoEEpCommParams"), "__init__"),
@@ -45,7 +58,7 @@ USED = {
 
 
 def entry(name, default):
-    return name if default is None else f"{name}={ast.unparse(default)}"
+    return name if default is None else f"{name}={ast.unparse(default).replace(' ', '')}"
 
 
 def of_method(method):
@@ -63,18 +76,22 @@ def of_dataclass(owner):
     for field in (node for node in owner.body if isinstance(node, ast.AnnAssign)):
         default = field.value
         if isinstance(default, ast.Call):
-            default = next(one.value for one in default.keywords if one.arg == "default")
-        entries.append(entry(field.target.id, default))
+            default = next(one.value for one in default.keywords if one.arg.startswith("default"))
+        if field.target.id != "_":  # the marker of keyword-only fields
+            entries.append(entry(field.target.id, default))
     return " ".join(entries)
 
 
 def read(wheel, folders, used):
     with zipfile.ZipFile(wheel) as archive:
-        names = (one for one in archive.namelist() if one.startswith(folders))
+        # Where two classes have one name, that of the later folder counts.
+        names = (one for start in folders for one in archive.namelist() if one.startswith(start))
         sources = [archive.read(name) for name in names if name.endswith(".py")]
     signatures = {}
     for owner in (node for source in sources for node in ast.parse(source).body):
-        if isinstance(owner, ast.ClassDef) and owner.name in used:
+        if isinstance(owner, ast.FunctionDef) and owner.name in used.get("", "").split():
+            signatures[owner.name] = of_method(owner)
+        elif isinstance(owner, ast.ClassDef) and owner.name in used:
             methods = {one.name: one for one in owner.body if isinstance(one, ast.FunctionDef)}
             for name in used[owner.name].split():
                 is_generated = name == "__init__" and name not in methods

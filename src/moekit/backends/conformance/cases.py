@@ -28,6 +28,11 @@ class Case:
         fields = [{"input_format": rows, "format": weights} for rows, weights in formats]
         if "format" not in self.fixed:
             fields += [{"dtype": dtype} for dtype in (torch.float16, torch.float32)]
+        # Last, for kernels that quantize in an epilogue, and so need the scale beforehand.
+        fields += [
+            {"input_format": name, "format": name, "static_scales": True}
+            for name in ("fp8-tensor", "nvfp4")
+        ]
         yield from dict.fromkeys(Layer(**(open_fields | self.fixed)) for open_fields in fields)
 
 
