@@ -81,7 +81,7 @@ def kt_kernel(format: str, weights: dict[str, Weight], workers: int, max_tokens:
 
 
 def routings(tokens: int, experts: int) -> list[moekit.Routing]:
-    """Enough that a call's experts have left the caches since they were last used."""
+    """Enough that all other experts pass through the caches between two uses of one."""
     if tokens == 1:
         ids = list(torch.randperm(experts).view(-1, 1, TOP_K))
     else:
