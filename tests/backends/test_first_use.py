@@ -11,6 +11,7 @@ from moekit.backends import selector
 from moekit.backends.cpu import CpuBackend
 from moekit.backends.reference import ReferenceBackend
 from moekit.experts import own_weights
+from moekit.routing import Routing, route
 from tests.backends import transposing
 from tests.support import build, random_routing, random_rows, random_weights, relative_error
 
@@ -42,6 +43,18 @@ def register(monkeypatch):
 def assert_right(experts, weights):
     x, routing = random_rows(5), random_routing(5, 4, 2)
     assert relative_error(experts(x, routing), build("reference", weights)(x, routing)) < 1e-2
+
+
+def test_a_wrong_router_kernel_is_caught(register, monkeypatch):
+    def uniform(scores):
+        routing = route(scores)
+        return Routing(routing.ids, torch.ones_like(routing.weights))
+
+    register(lambda output: output, CpuBackend)
+    monkeypatch.setattr("moekit.backends.interface.route_on_device", uniform)
+    weights = random_weights()
+    with pytest.warns(UserWarning, match="the outside backend is wrong here"):
+        assert_right(build("outside", weights), weights)
 
 
 @pytest.mark.parametrize("fault", FAULTS)

@@ -4,6 +4,9 @@ import triton
 import triton.language as tl
 
 from moekit import Format, Router, routing
+from moekit.backends import check_backend
+from moekit.backends.deep_gemm import DeepGemmBackend
+from moekit.backends.routing import sort_on_device
 from moekit.backends.triton.pipeline import permute_strategy
 from moekit.kernels.launcher import Launcher
 from moekit.kernels.permutation import Routes, Sizes, locate
@@ -12,6 +15,7 @@ from moekit.kernels.prologue import Prologue
 from moekit.kernels.quantize import quantize_job, quantize_rows, quantized_rows
 from moekit.kernels.topk import Logits, as_logits, empty_routing
 from moekit.router import scores_of
+from tests.backends.doubles import deep_gemm as double
 
 
 def permute(launcher, logits, routes, block_m, **options):
@@ -132,3 +136,23 @@ def test_rows_quantized_in_the_prologue_are_those_of_a_launch_of_their_own(name,
     permute(Launcher(), Logits(), routes, 8, prologue=Prologue(job))
     expected = quantize_rows(Launcher(), x, format, None, x.dtype).dequantize()
     assert torch.equal(quantized_rows(job, x.dtype).dequantize(), expected)
+
+
+@pytest.mark.parametrize("routes", [1, 130, 700, 1500])
+def test_outside_backends_get_the_rows_of_an_argsort(routes, device, monkeypatch):
+    ids = torch.randint(-1, 5, (routes,), device=device)
+    ids[0] = 3
+    live = ids >= 0
+    for has_triton in (lambda _: True, lambda _: False):
+        monkeypatch.setattr("moekit.backends.routing.has_triton", has_triton)
+        rows = sort_on_device(ids, 5)
+        assert (rows[~live] == -1).all()
+        assert rows[live].sort().values.tolist() == list(range(live.sum()))
+        assert torch.equal(ids[live].sort().values[rows[live]], ids[live])
+
+
+def test_deep_gemm_runs_on_the_router_and_the_permutation(device, monkeypatch):
+    monkeypatch.setattr("moekit.backends.routing.has_triton", lambda _: True)
+    double.install(monkeypatch)
+    outcomes = check_backend(DeepGemmBackend, device=device, only="routing/[hf]*")
+    assert outcomes == {"routing/holes": "passed", "routing/from-logits": "passed"}

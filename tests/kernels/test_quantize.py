@@ -3,6 +3,7 @@ import torch
 
 import moekit
 from moekit import Format
+from moekit.backends.elementwise import quantize_on_device
 from moekit.kernels.launcher import Launcher
 from moekit.kernels.quantize import quantize_rows
 from tests.kernels.support import tokens_of
@@ -42,3 +43,12 @@ def test_codes_and_scales_are_the_references(format, width, dtype, device):
 def test_static_scales_round_and_saturate_like_the_reference(name, scale, device):
     every = torch.arange(-(2**15), 2**15, device=device).short().view(torch.bfloat16)
     assert_same(every.view(-1, 128), Format(name), torch.full((), float(scale), device=device))
+
+
+@pytest.mark.parametrize("name", ["fp8-tensor", "fp8-group128", "nvfp4"])
+def test_outside_backends_quantize_strided_rows_with_the_kernel(name, device, monkeypatch):
+    monkeypatch.setattr("moekit.backends.elementwise.has_triton", lambda _: True)
+    x = tokens_of(5, 160, device, torch.bfloat16)[:, ::2]
+    scale = None if name == "fp8-group128" else torch.full((), 0.01, device=device)
+    expected = moekit.quantize_rows(x, name, scale=scale).dequantize()
+    assert torch.equal(quantize_on_device(x, Format(name), scale).dequantize(), expected)

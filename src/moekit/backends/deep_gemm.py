@@ -1,4 +1,4 @@
-"""FP8 block experts on DeepGEMM's grouped GEMMs, with plain PyTorch around them.
+"""FP8 block experts on DeepGEMM's grouped GEMMs, with moekit's permutation and PyTorch around them.
 
 It is written as an outside backend is: the selector finds it through an entry point.
 """
@@ -14,6 +14,7 @@ import torch
 from moekit.activation import activate
 from moekit.backends.chunks import in_chunks, tokens_per_chunk
 from moekit.backends.interface import Backend, Description, Rows
+from moekit.backends.routing import sort_on_device
 from moekit.backends.triton.availability import on_device
 from moekit.errors import MoEError
 from moekit.formats.format import Format
@@ -108,16 +109,14 @@ def _shape(routes: int, experts: int) -> tuple[int, ...]:
 def _arrange(ids: torch.Tensor, experts: int) -> _Layout:
     shape, device = _shape(len(ids), experts), ids.device
     rows, masked = math.prod(shape), len(shape) == 2
-    ordered, order = ids.sort(stable=True)
-    bounds = torch.searchsorted(ordered, torch.arange(experts + 1, device=device))
-    counts = bounds.diff()
+    counts = ids.new_zeros(experts + 1).scatter_add_(0, ids + 1, torch.ones_like(ids))[1:]
     if masked:
         starts = _BLOCK * torch.arange(experts, device=device)
     else:
         padded = counts + -counts % _library().get_mk_alignment_for_contiguous_layout()
         starts = padded.cumsum(0) - padded
-    ordered_places = torch.arange(len(ids), device=device) + (starts - bounds[:-1])[ordered]
-    places = torch.empty_like(order).scatter_(0, order, ordered_places).masked_fill_(ids < 0, rows)
+    gaps = starts - (counts.cumsum(0) - counts)
+    places = (sort_on_device(ids, experts) + gaps[ids]).masked_fill_(ids < 0, rows)
     if masked:
         return _Layout(shape, counts.int(), places)
     owners = ids.new_full((rows + 1,), -1).scatter_(0, places, ids)

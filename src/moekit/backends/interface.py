@@ -10,12 +10,13 @@ import torch
 from moekit.activation import Activation
 from moekit.backends.dense import DenseProjection, FusedDense, SharedWeights
 from moekit.backends.repacking import Repacked, WeightLayout, repack
+from moekit.backends.routing import route_on_device
 from moekit.formats.codec import Parts
 from moekit.formats.format import Format, as_format
 from moekit.formats.tensors import QuantizedRows, QuantizedWeight, parts_of, weight_from_parts
 from moekit.formats.weights import Weight
 from moekit.options import Options
-from moekit.routing import Routing, Scores, route
+from moekit.routing import Routing, Scores
 
 Rows = torch.Tensor | QuantizedRows
 
@@ -156,7 +157,7 @@ class Backend(abc.ABC):
 
     def route_and_run(self, x: Rows, scores: Scores) -> torch.Tensor:
         """`run` from logits. A backend overrides this to fuse the routing into its kernels."""
-        return self.run(x, route(scores))
+        return self.run(x, route_on_device(scores))
 
     def fuse_dense(
         self, router: DenseProjection | None, shared: SharedWeights | None, dtype: torch.dtype

@@ -7,7 +7,7 @@ from moekit.backends.interface import Backend, Description, Rows
 from moekit.backends.quantized_inputs import hidden_values, input_values
 from moekit.formats.weights import Weight, as_float, select_experts
 from moekit.inference import without_autocast
-from moekit.routing import Routing
+from moekit.routing import Routing, Scores, route
 
 
 class ReferenceBackend(Backend):
@@ -26,6 +26,9 @@ class ReferenceBackend(Backend):
 
     def routes(self, x: Rows, routing: Routing) -> torch.Tensor:
         return self._outputs(x, routing).to(x.dtype)
+
+    def route_and_run(self, x: Rows, scores: Scores) -> torch.Tensor:
+        return self.run(x, route(scores))
 
     def workspace_bytes(self, tokens: int, top_k: int) -> int:
         hidden, intermediate = self.description.hidden_size, self.description.intermediate_size

@@ -18,7 +18,7 @@ from moekit.backends.reference import ReferenceBackend
 from moekit.backends.tolerances import error_bound
 from moekit.formats.tensors import QuantizedRows, has_tensor_scale, quantize_rows
 from moekit.formats.weights import as_float, format_of, usual_dtype
-from moekit.routing import Routing, Scores, route, slab_routing
+from moekit.routing import Routing, Rule, Scores, route, slab_routing
 
 _COMPARED_ROWS = 8
 _BACKEND_TOKENS = (1, 200)
@@ -44,6 +44,9 @@ def compare_backend(backend: type[Backend], layer: Description) -> Iterator[Comp
         ids = torch.empty(tokens, min(2, layer.global_experts), dtype=torch.int32, device="meta")
         yield compare_call(layer, built.run, x, Routing(ids, ids.float()), summed=True)
         yield compare_call(layer, built.routes, x, Routing(ids, ids.float()), summed=False)
+    rule = Rule(layer.global_experts, ids.shape[1], "sigmoid", True, 1.0, None, "top2")
+    logits = torch.empty(len(x), layer.global_experts, device="meta")
+    yield compare_call(layer, built.route_and_run, x, Scores(rule, logits, None, None), summed=True)
     # A backend may have another kernel for the slabs that a transport gives.
     counts = _SLAB_CAPACITY - torch.arange(layer.global_experts, device=layer.device).int() % 3
     slabs = slab_routing(counts, _SLAB_CAPACITY, _SLAB_CAPACITY * layer.global_experts)
