@@ -84,7 +84,7 @@ def test_a_large_batch_runs_in_chunks(layers, monkeypatch):
 
 @pytest.mark.parametrize("gated", [True, False])
 def test_slabs_take_the_masked_kernel(layers, gated):
-    experts, reference = layers(Kind(100, "nvfp4", gated), 3, 384, 80)
+    experts, reference = layers(Kind(100, "nvfp4", gated), 3, 384, 80 if gated else 1856)
     # The last slab is that of a slot which this rank does not fill.
     slabs = slab_routing(torch.tensor([130, 0, 7, 0]), 132, 50)
     holes = slabs.ids < 0
