@@ -25,9 +25,9 @@ test: .venv/installed-dev
 	$(PYTEST) -m "not model"
 	$(BIN)/python -m pytest --quiet -m model
 
-# The other ends of the supported ranges: the newest Triton and the oldest transformers. First, the
-# transports' libraries, which cannot be imported without GPUs, against their doubles' signatures,
-# and the FlashInfer backend against the parts of that library that run on a CPU.
+# The other ends of the supported ranges: the newest Triton, vLLM's, and the oldest transformers.
+# First, the transports' libraries, which cannot be imported without GPUs, against their doubles'
+# signatures, and the FlashInfer backend against the parts of that library that run on a CPU.
 test-versions: .venv/installed-dev
 	rm -rf .venv/transports
 	$(BIN)/python -m pip download --quiet --disable-pip-version-check --dest .venv/transports \
@@ -42,6 +42,11 @@ test-versions: .venv/installed-dev
 		tests/backends/test_flashinfer_wheel.py
 	$(INSTALL) --upgrade --no-deps --target .venv/newest-triton triton
 	PYTHONPATH=$(CURDIR)/.venv/newest-triton $(PYTEST) tests/kernels/test_compile.py
+	$(INSTALL) --upgrade --no-deps --target .venv/vllm-triton 'triton==3.8.*'
+	PYTHONPATH=$(CURDIR)/.venv/vllm-triton $(PYTEST) tests/kernels/test_compile.py \
+		-k 'sm90 or blackwell'
+	PYTHONPATH=$(CURDIR)/.venv/vllm-triton TRITON_INTERPRET=1 $(PYTEST) --forbid-skips \
+		--numprocesses 0 tests/kernels/test_block_scaled.py
 	$(INSTALL) --upgrade --no-warn-conflicts --target .venv/oldest-transformers 'transformers==5.17.*'
 	PYTHONPATH=$(CURDIR)/.venv/oldest-transformers $(PYTEST) -m "not model" \
 		-p no:huggingface_hub tests/checkpoints tests/cli tests/integrations

@@ -18,7 +18,28 @@ def _widened(handle):
     return TensorHandle(values.float().numpy(), tl.float32)
 
 
+def _nvfp4(codes, scales):
+    """`[rows, K]` values."""
+    nibbles = numpy.stack([codes & 15, codes >> 4], -1).reshape(len(codes), -1)
+    values = numpy.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[nibbles & 7] * (-1.0) ** (nibbles >> 3)
+    return values * _widened(scales).data.repeat(16, 1)
+
+
+def _mend_dot_scaled():
+    """The interpreter takes NVFP4's E4M3 scales for exponents."""
+    own = getattr(InterpreterBuilder, "create_dot_scaled", None)  # 3.6 has none
+
+    def dot_scaled(builder, left, left_scale, left_format, right, right_scale, *rest):
+        if left_scale.dtype.name == "uint8":
+            return own(builder, left, left_scale, left_format, right, right_scale, *rest)
+        total = _nvfp4(left.data, left_scale) @ _nvfp4(right.data.T, right_scale).T + rest[-1].data
+        return TensorHandle(total.astype(numpy.float32), tl.float32)
+
+    InterpreterBuilder.create_dot_scaled = dot_scaled
+
+
 def mend():
+    _mend_dot_scaled()
     cast, dot, convert = (
         InterpreterBuilder.cast_impl,
         InterpreterBuilder.create_dot,

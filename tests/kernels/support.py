@@ -1,13 +1,18 @@
 """Running the Triton backend with a chosen config, against the reference."""
 
+import pytest
 import torch
 
+from moekit.backends.triton.availability import triton_release
 from moekit.backends.triton.backend import TritonBackend
 from moekit.backends.triton.variants import KERNELS
+from moekit.backends.triton.variants.block_scaled import FIRST_TRITON
 from moekit.experts import description_of
 from moekit.formats.tensors import QuantizedRows
 from moekit.tuning.records import KernelConfig
 from tests.support import build, relative_error
+
+NEEDS_DOT_SCALED = pytest.mark.skipif(triton_release() < FIRST_TRITON, reason="Triton is too old")
 
 
 def config(kernel, block_m, up, down=None):

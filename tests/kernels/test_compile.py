@@ -13,15 +13,16 @@ from moekit.backends.dense import DenseProjection, SharedWeights
 from moekit.backends.triton.backend import TritonBackend
 from moekit.backends.triton.dense import fused_dense
 from moekit.backends.triton.variants import KERNELS
+from moekit.backends.triton.variants.block_scaled import NATIVE_PAIRS
 from moekit.experts import description_of
 from moekit.formats.weights import select_experts
 from moekit.kernels import cache_key, elementwise, expert_cache, pdl
 from moekit.kernels.launcher import Launcher
 from moekit.kernels.operands import as_matrix
 from moekit.router import scores_of
-from moekit.tuning.records import Gpu
+from moekit.tuning.records import Gpu, KernelConfig
 from tests.kernels import offline
-from tests.kernels.support import config
+from tests.kernels.support import NEEDS_DOT_SCALED, config
 from tests.support import build, random_weight, random_weights
 
 ZEROS = Format("int4", group=32, zero_points=True)
@@ -81,7 +82,8 @@ def kernels_of(architecture, chosen, *, tokens=9, router=None, **arguments):
     with offline.compiling_for(architecture) as kernels:
         backend = TritonBackend(description_of(experts))
         pipeline, problem = backend.pipeline(2), backend.schedule(2, x.dtype).problem
-        chosen = chosen or KERNELS["portable"].default(problem, tokens)
+        if not isinstance(chosen, KernelConfig):  # a kernel's default
+            chosen = KERNELS[chosen or "portable"].default(problem, tokens)
         assert KERNELS[chosen.kernel].serves(problem, chosen)
         pipeline.run(x, scores, chosen, summed=True)
     assert any("gemm" in kernel.name or "gemv" in kernel.name for kernel in kernels)
@@ -116,6 +118,25 @@ def test_portable_kernels_compile(case, architecture):
     kernels = kernels_of(architecture, None, **PORTABLE[case])
     if architecture == 90:
         assert_sound(kernels)
+
+
+@NEEDS_DOT_SCALED
+@pytest.mark.parametrize("tokens", [9, 600])
+@pytest.mark.parametrize(
+    ("architecture", "format", "input_format"),
+    [(10 * major, *pair) for major, pairs in NATIVE_PAIRS.items() for pair in sorted(pairs)],
+)
+def test_blackwell_gets_its_native_instruction(architecture, format, input_format, tokens):
+    """Triton falls back to bf16 with no word."""
+    arguments = {"format": format, "input_format": input_format, "tokens": tokens}
+    gemms = [
+        one for one in kernels_of(architecture, "block_scaled", **arguments) if "gemm" in one.name
+    ]
+    assert len(gemms) == 2
+    for kernel in gemms:
+        instructions = re.findall(r"\b(?:tcgen05\.mma|mma\.sync)\S*", kernel.asm["ptx"])
+        assert instructions and all(".block_scale" in one for one in instructions)
+        assert not offline.count_spills(offline.disassemble(kernel))
 
 
 @pytest.mark.parametrize("architecture", [80, 90, 120])

@@ -63,10 +63,15 @@ def platform_of(device: torch.device) -> str | None:
         return INTERPRETER
     if device.type != "cuda":
         return None
+    major, minor = triton_release()
+    return f"sm_{gpu_of(device).architecture}, Triton {major}.{minor}"
+
+
+def triton_release() -> tuple[int, int]:
     import triton
 
-    release = ".".join(triton.__version__.split(".")[:2])
-    return f"sm_{gpu_of(device).architecture}, Triton {release}"
+    major, minor, *_ = triton.__version__.split(".")
+    return int(major), int(minor)
 
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[object]:

@@ -9,9 +9,9 @@ import torch
 import triton
 import triton.language as tl
 
-from moekit.kernels.activation import curve, gated
-from moekit.kernels.decoders import add_bias, global_scale, load_tile, scale_after
+from moekit.kernels.decoders import global_scale, load_tile, scale_after
 from moekit.kernels.eviction import evict
+from moekit.kernels.gemm.epilogue import epilogue
 from moekit.kernels.gemm.projection import Projection, input_weight, source_rows
 from moekit.kernels.gemm.tile import Tile
 from moekit.kernels.launcher import Launcher
@@ -53,29 +53,6 @@ def _multiply(
         part = tl.dot(tile, x, input_precision=mma.precision).to(tl.float32)
         acc += part * (scale_after(weights, expert, channel, live, start) * x_scale)
     return acc
-
-
-@triton.jit
-def _epilogue(
-    up: tl.tensor,
-    gate: tl.tensor,
-    projection: Projection,
-    expert: tl.tensor,
-    channel: tl.tensor,
-    factor: tl.tensor,
-    out: tl.tensor,
-    live: tl.tensor,
-) -> None:
-    inside = channel < projection.weights.layout.rows
-    up *= factor * global_scale(projection.weights, expert)
-    up = add_bias(up, projection.weights, expert, channel, inside)
-    if projection.gated:
-        gate *= factor * global_scale(projection.gate, expert)
-        gate = add_bias(gate, projection.gate, expert, channel, inside)
-        up = gated(gate, up, projection.activation)
-    elif projection.activation is not None:
-        up = curve(up, projection.activation)
-    tl.store(out + channel, up, live & inside)
 
 
 @triton.jit
@@ -141,11 +118,11 @@ def _portable_gemm(
                 )
         if tile.blocks_per_program > 1:
             if step % steps == steps - 1:
-                _epilogue(up, gate, projection, expert, channel, factor, out, live[None, :])
+                epilogue(up, gate, projection, expert, channel, factor, out, live[None, :])
                 up = tl.full([tile.block_n, block_m], 0.0, tl.float32)
                 gate = up
     if tile.blocks_per_program == 1:
-        _epilogue(up, gate, projection, expert, channels, factor, out, live[None, :])
+        epilogue(up, gate, projection, expert, channels, factor, out, live[None, :])
 
 
 def _mma_of(

@@ -1,6 +1,7 @@
 """The registry of GEMM kernels. A new one is its device code, a file here and a line below."""
 
 from moekit.backends.triton.kernel import GemmKernel
+from moekit.backends.triton.variants.block_scaled import BlockScaledKernel
 from moekit.backends.triton.variants.gemv import GemvKernel
 from moekit.backends.triton.variants.persistent import PersistentKernel
 from moekit.backends.triton.variants.portable import PortableKernel
@@ -13,6 +14,7 @@ KERNELS: dict[str, GemmKernel] = {
         GemvKernel(),
         PersistentKernel(),
         WeightOnlyKernel(),
+        BlockScaledKernel(),
         PortableKernel(),
     )
 }

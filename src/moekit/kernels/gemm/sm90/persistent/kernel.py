@@ -61,7 +61,7 @@ class _Arguments(NamedTuple):
     permutation: Permutation
     out: Matrix
     consumers: Any  # constexpr
-    block_scaled: Any  # constexpr: whether a scale changes from one stage to the next
+    scales_along_k: Any  # constexpr: whether a scale changes from one stage to the next
     copies: Any  # constexpr: whether a stage waits for cp.async, from each producer thread
     paired: Any  # constexpr: whether stages start in twos, which asks memory for longer runs
     hints: Any  # constexpr: `Tile.l2_hints`
@@ -276,7 +276,7 @@ def _consume(
             second = _first_row(args.projection, column, 1)
             layout: gl.constexpr = args.projection.weights.layout
             both = args.projection.gated or (layout.rows - 1) % 256 >= 128 or second < layout.rows
-            if args.block_scaled:
+            if args.scales_along_k:
                 grouped: gl.constexpr = args.source.layout.group_columns
                 left, right = mma_block_scaled(
                     ring, step, steps, who, grouped, layout.group_columns
@@ -374,11 +374,13 @@ def _constants(
     source: Matrix, projection: Projection, block_m: int, tile: Tile, early: int
 ) -> tuple[Any, Any]:
     """`_Arguments`'s, and the weights' maps."""
-    block_scaled = any(matrix.layout.value.group_columns for matrix in (source, projection.weights))
-    copies = block_scaled or projection.activation is not None
+    scales_along_k = any(
+        matrix.layout.value.group_columns for matrix in (source, projection.weights)
+    )
+    copies = scales_along_k or projection.activation is not None
     constants = (
         block_m // 64,
-        block_scaled,
+        scales_along_k,
         copies,
         tile.stages_per_fetch > 1,
         tile.l2_hints,

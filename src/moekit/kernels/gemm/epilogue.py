@@ -1,0 +1,32 @@
+"""The end of a tile in plain Triton: global scales, biases, the activation and the store."""
+
+import triton
+import triton.language as tl
+
+from moekit.kernels.activation import curve, gated
+from moekit.kernels.decoders import add_bias, global_scale
+from moekit.kernels.gemm.projection import Projection
+
+
+@triton.jit
+def epilogue(
+    up: tl.tensor,
+    gate: tl.tensor,
+    projection: Projection,
+    expert: tl.tensor,
+    channel: tl.tensor,
+    factor: tl.tensor,
+    out: tl.tensor,
+    live: tl.tensor,
+) -> None:
+    """Accumulators are `[channels, rows]`. `out` and `live` are `[1, rows]`."""
+    inside = channel < projection.weights.layout.rows
+    up *= factor * global_scale(projection.weights, expert)
+    up = add_bias(up, projection.weights, expert, channel, inside)
+    if projection.gated:
+        gate *= factor * global_scale(projection.gate, expert)
+        gate = add_bias(gate, projection.gate, expert, channel, inside)
+        up = gated(gate, up, projection.activation)
+    elif projection.activation is not None:
+        up = curve(up, projection.activation)
+    tl.store(out + channel, up, live & inside)
