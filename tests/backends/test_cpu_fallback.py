@@ -36,6 +36,15 @@ def test_16_bit_weights_with_and_without_instructions_for_them(dtype, native, mo
     assert error_against_reference(*arguments) < TOLERANCE[dtype]
 
 
+@pytest.mark.parametrize(("hidden", "intermediate"), [(31, 64), (64, 34)])
+def test_a_row_of_nan_stays_out_of_its_neighbours(hidden, intermediate):
+    experts = build("cpu", random_weights(1, hidden, intermediate))
+    x, routing = random_rows(63, hidden), routing_of([[0]] * 63)
+    clean = experts(x, routing)
+    x[1::2] = torch.nan
+    assert torch.equal(experts(x, routing)[::2], clean[::2])
+
+
 @pytest.mark.parametrize("onednn", [False, True])
 @pytest.mark.parametrize("tokens", [1, 70])
 def test_large_fp32_matrices_with_and_without_onednn(tokens, onednn, monkeypatch):

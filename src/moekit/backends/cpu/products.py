@@ -15,6 +15,7 @@ PIECE = 1 << 19
 FEW_ROWS = 2
 # From this many weights, a product is worth oneDNN's cost for each call and each new shape.
 LARGE_MATRIX = 1 << 18
+AMX_TILE_COLUMNS = 32
 
 # Some experts, each with its number of rows.
 Batch = dict[int, int]
@@ -30,9 +31,10 @@ class TorchProjection:
         if isinstance(weight, torch.Tensor) and weight.dtype != torch.float32:
             # Views, made once: at decode, making them costs a tenth as much as the products.
             self._transposed = weight.mT.unbind()
-            if multiplies_natively(weight.dtype):
+            # On AMX, oneDNN fills a partial tile from the next row, whose NaN would then spread.
+            if multiplies_natively(weight.dtype) and weight.shape[2] % AMX_TILE_COLUMNS == 0:
                 self._direct_rows = torch.inf
-            elif weight.stride(2) == 1:
+            elif weight.stride(2) == 1 and not multiplies_natively(weight.dtype):
                 self._direct_rows = FEW_ROWS
 
     def __call__(self, batch: Batch, rows: torch.Tensor) -> torch.Tensor:
