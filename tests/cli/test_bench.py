@@ -13,7 +13,9 @@ def known_ceilings(monkeypatch):
 
 
 def test_the_table_has_a_row_for_each_count(moekit_command, device):
-    status, out, _ = moekit_command("bench", "8x2x128x64", "--tokens", "32, 1", "--device", device)
+    # Far from the floor, since other tests slow the measuring of a CPU's limits.
+    shape = "8x2x32x16" if device == "cpu" else "8x2x128x64"
+    status, out, _ = moekit_command("bench", shape, "--tokens", "32, 1", "--device", device)
     _, titles, *rows = out.splitlines()
     assert status == 0 and titles.split()[:4] == ["tokens", "µs", "TFLOP/s", "GB/s"]
     assert [row.split()[0] for row in rows] == ["1", "32"]
