@@ -162,31 +162,35 @@ def route(scores: Scores) -> Routing:
     """
     rule, raw = scores.rule, scores.logits.float()
     logits = raw.clamp(-LARGEST_LOGIT, LARGEST_LOGIT).nan_to_num(NAN_RANK)
-    if rule.scoring == "softmax":
-        values = logits.softmax(-1)
-    elif rule.scoring == "sigmoid":
-        values = logits.sigmoid()
-    else:
-        values = functional.softplus(logits).sqrt()
-
+    values = None  # a renormalized softmax needs only the chosen logits
     if scores.ids is not None:
         ids = scores.ids.long()
     elif scores.selection_bias is None and rule.groups is None:
         # Every scoring rises with the logit, which still tells apart scores that saturate.
         ids = _best(logits, rule.top_k)
     else:
+        values = _score(logits, rule)
         merit = values if scores.selection_bias is None else values + scores.selection_bias
         merit = merit.clamp(-LARGEST_LOGIT, LARGEST_LOGIT)
         merit = merit.masked_fill(raw.isnan() | merit.isnan(), NAN_RANK)
         ids = _best(_drop_groups(merit, rule), rule.top_k)
 
-    weights = values.gather(1, ids)
-    if rule.renormalize and rule.scoring == "softmax":
-        weights = logits.gather(1, ids).softmax(-1)
-    elif rule.renormalize:
-        weights = weights / (weights.sum(-1, keepdim=True) + EPSILON)
-    weights = (weights * rule.scale).masked_fill(raw.gather(1, ids).isnan(), torch.nan)
-    return Routing(ids.int(), weights)
+    chosen = logits.gather(1, ids)
+    if rule.scoring == "softmax" and rule.renormalize:
+        weights = chosen.softmax(-1)
+    else:
+        weights = (_score(logits, rule) if values is None else values).gather(1, ids)
+        if rule.renormalize:
+            weights = weights / (weights.sum(-1, keepdim=True) + EPSILON)
+    if rule.scale != 1:
+        weights = weights * rule.scale
+    return Routing(ids.int(), weights.masked_fill(chosen == NAN_RANK, torch.nan))
+
+
+def _score(logits: torch.Tensor, rule: Rule) -> torch.Tensor:
+    if rule.scoring == "softmax":
+        return logits.softmax(-1)
+    return logits.sigmoid() if rule.scoring == "sigmoid" else functional.softplus(logits).sqrt()
 
 
 def _best(merit: torch.Tensor, count: int) -> torch.Tensor:
