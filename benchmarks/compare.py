@@ -3,6 +3,7 @@
     python benchmarks/compare.py benchmarks/results [--only qwen3-30b/bf16] [--tokens 1 32]
 
 It writes speed.csv, and from it the chart and the tables. docs/speed.md gives the method.
+With --resume it goes on from the speed.csv that is there.
 """
 
 import argparse
@@ -184,11 +185,28 @@ def compile_all(jobs: list[Job]) -> None:
         list(pool.map(run, slowest_first))
 
 
+def resumed(table: Path, jobs: list[Job]) -> tuple[list[dict[str, str]], list[Job]]:
+    """The rows to keep, and the jobs that are left.
+
+    A workload with a figure missing starts over, so that each ratio is taken side by side.
+    """
+    with table.open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    done = {
+        (row["shape"], row["format"], row["contender"], row["suite"], int(row["tokens"]))
+        for row in rows
+    }
+    again = {job[:2] for job in jobs for cell in job.cells if (*job[:3], *cell) not in done}
+    kept = [row for row in rows if (row["shape"], row["format"]) not in again]
+    return kept, [job for job in jobs if job[:2] in again]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", nargs="+", default=[""], help="parts of shape/format")
     parser.add_argument("--tokens", nargs="+", type=int, help="some of the usual counts")
+    parser.add_argument("--resume", action="store_true", help="keep the finished workloads")
     arguments = parser.parse_args()
     jobs = [
         job
@@ -198,15 +216,18 @@ def main() -> None:
     ]
     if not jobs:
         parser.error("--only and --tokens leave nothing to time")
+    table, kept, failed = arguments.folder / "speed.csv", [], []
+    if arguments.resume and table.exists():
+        kept, jobs = resumed(table, jobs)
     if DEVICE.type == "cuda":
         compile_all(jobs)
     ceilings = measure_ceilings(DEVICE, torch.bfloat16)
     print(torch.cuda.get_device_name() if DEVICE.type == "cuda" else "CPU", ceilings, flush=True)
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    table, failed = arguments.folder / "speed.csv", []
     with table.open("w", buffering=1) as file:
         writer = csv.DictWriter(file, FIELDS, extrasaction="ignore", lineterminator="\n")
         writer.writeheader()
+        writer.writerows(kept)
         for job in jobs:
             writer.writerows(rows := run(job, ceilings))
             print(*job[:3], *(row["us"] for row in rows), flush=True)

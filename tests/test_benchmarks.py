@@ -36,3 +36,19 @@ def test_without_vllm_it_compares_with_transformers(tmp_path, monkeypatch):
     assert list(rows) == ["moekit", "transformers-grouped_mm", "transformers-eager"]
     assert 0 < float(rows["moekit"]["error"]) < 1e-2
     assert "best time of transformers" in (tmp_path / "speed.svg").read_text(encoding="utf-8")
+
+
+def test_a_resumed_comparison_keeps_only_whole_workloads(tmp_path):
+    compare = runpy.run_path(str(ROOT / "benchmarks/compare.py"))
+    cells = (compare["Cell"]("standard", 8), compare["Cell"]("standard", 1))
+    jobs = [
+        compare["Job"](shape, "bf16", who, cells) for shape in "ab" for who in ("moekit", "peer")
+    ]
+    lines = [
+        f"{job.shape},bf16,standard,{cell.tokens},{job.contender}" for job in jobs for cell in cells
+    ]
+    lines = ["shape,format,suite,tokens,contender", "other,int4,standard,1,moekit", *lines[:-1]]
+    (tmp_path / "speed.csv").write_text("\n".join(lines))
+    kept, left = compare["resumed"](tmp_path / "speed.csv", jobs)
+    assert [row["shape"] for row in kept] == ["other", *"aaaa"]
+    assert left == jobs[2:]
