@@ -81,6 +81,10 @@ CASES = {
     "routing/grouped-rows": Case(checks.grouped_rows),
     "routing/from-logits": Case(checks.from_logits),
     **{f"rounding/{name}": Case(checks.one_size, input_format=name) for name in ROW_FORMATS},
+    **{
+        f"rounding/{weights}-by-{rows}": Case(checks.every_size, format=weights, input_format=rows)
+        for weights, rows in (("nvfp4", "nvfp4"), ("mxfp8", "mxfp8"), ("mxfp4", "mxfp8"))
+    },
     "rounding/static-scales": Case(checks.one_size, input_format="fp8-tensor", static_scales=True),
     "rounding/auto": Case(checks.every_size, input_format="auto", format="fp8-block"),
     "rounding/zero-rows": Case(checks.zero_rows, input_format="fp8-group128"),
