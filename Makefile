@@ -22,7 +22,7 @@ demo: .venv/installed
 
 # The tests that hold Granite run in one process: each copy takes up to 6 GB.
 test: .venv/installed-dev
-	$(PYTEST) -m "not model"
+	$(PYTEST) --dist worksteal -m "not model"
 	$(BIN)/python -m pytest --quiet -m model
 
 # The other ends of the supported ranges: the newest Triton, vLLM's, and the oldest transformers.
