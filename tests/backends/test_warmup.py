@@ -1,6 +1,7 @@
 """Warm-up on an H100's configs, with no GPU: launches go as far as Triton's look-up of a kernel."""
 
 import collections
+import gc
 import itertools
 import threading
 from unittest import mock
@@ -122,7 +123,7 @@ def test_it_compiles_each_kernel_once_and_off_the_calling_thread(monkeypatch, ca
     compiles = []
 
     def note(*, src, **_):
-        compiles.append((src.hash(), threading.current_thread().name))
+        compiles.append((src.hash(), threading.current_thread().name, gc.isenabled()))
 
     monkeypatch.setattr(triton.knobs.compilation, "listener", note)
     experts = build("triton", random_weights(3, 48, 48))
@@ -132,7 +133,8 @@ def test_it_compiles_each_kernel_once_and_off_the_calling_thread(monkeypatch, ca
         caplog.at_level("INFO", "moekit"),
     ):
         experts.warmup(1, 1)
-    kernels, threads = zip(*compiles, strict=True)
+    kernels, threads, collecting = zip(*compiles, strict=True)
     assert len(set(kernels)) == len(kernels) > 3
     assert all(name.startswith("moekit-compile") for name in threads)
+    assert not any(collecting) and gc.isenabled()
     assert f"compiling {len(kernels)} kernels" in caplog.text

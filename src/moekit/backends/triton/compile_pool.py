@@ -5,6 +5,7 @@ CUDA context, and a server's daemonic workers may not start any.
 """
 
 import contextlib
+import gc
 import logging
 import os
 from collections.abc import Callable, Iterator
@@ -35,7 +36,11 @@ def compiling_in_parallel() -> Iterator[None]:
 
     A kernel that does not build is left for its first call, which meets the error again.
     """
-    with _CountingPool() as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+    with (
+        _without_collector(),
+        _CountingPool() as pool,
+        triton.AsyncCompileMode(pool, ignore_errors=True),
+    ):
         try:
             yield
             _wait(pool.futures)
@@ -43,6 +48,18 @@ def compiling_in_parallel() -> Iterator[None]:
             # After Ctrl-C, Triton would wait for those that have not started.
             for future in pool.futures:
                 future.cancel()
+
+
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """Triton calls `ast.parse`, which on Python 3.11 fails if a collection switches threads."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _wait(futures: list[Future[Any]]) -> None:
