@@ -140,12 +140,18 @@ def test_a_failed_run_keeps_the_checkpoint_it_was_to_replace(folder, moekit_comm
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
-def test_an_interrupted_run_leaves_nothing_that_looks_complete(number, folder, tmp_path):
+def test_an_interrupted_run_leaves_nothing_that_looks_complete(
+    number, folder, tmp_path, tmp_path_factory
+):
     arguments = ["quantize", folder, tmp_path / "out", "--format", "int8"]
-    run = CONTEXT.Process(target=signalled.before_the_config_is_written, args=(number, arguments))
+    errors = tmp_path_factory.mktemp("run") / "stderr"
+    run = CONTEXT.Process(
+        target=signalled.before_the_config_is_written, args=(number, arguments, errors)
+    )
     run.start()
     run.join()
     assert run.exitcode == (-number if number == signal.SIGKILL else 128 + number)
+    assert "Traceback" not in errors.read_text()
     assert list(tmp_path.rglob("config.json")) == [folder / "config.json"]
     left = [path.name for path in tmp_path.iterdir() if path != folder]
     assert not left or (number == signal.SIGKILL and left[0].startswith(".out.partial-"))

@@ -109,4 +109,4 @@ def test_it_is_tuned_and_its_file_is_used(device, launched, tmp_path, monkeypatc
     monkeypatch.setenv("MOEKIT_CONFIG_DIR", str(tmp_path))
     launched.clear()
     assert str(step.path) in run_layer(device)
-    assert launched[-2:] == [16, SIZE]
+    assert launched == [16, SIZE] * 2
