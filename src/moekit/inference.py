@@ -35,6 +35,10 @@ def is_autocast(x: torch.Tensor) -> bool:
     return kind != "meta" and torch.is_autocast_enabled(kind)
 
 
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     """For code that has chosen each product's dtype, which a caller's autocast would narrow."""
     if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):

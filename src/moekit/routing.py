@@ -155,6 +155,13 @@ class Scores(NamedTuple):
         return rule, logits.dtype, bias is not None and bias.dtype, ids is not None and ids.dtype
 
 
+def routes_shape(choice: Routing | Scores) -> tuple[int, ...]:
+    """`(tokens, top_k)`."""
+    if isinstance(choice, Scores):
+        return choice.logits.shape[0], choice.rule.top_k
+    return choice.ids.shape
+
+
 def route(scores: Scores) -> Routing:
     """The specification of the routing kernel: int32 ids, best first, and fp32 weights.
 

@@ -95,6 +95,10 @@ class Description:
             tensors[f"{name}_bias"] = getattr(self, f"{name}_bias")
         return tensors
 
+    def held_tensors(self) -> dict[str, torch.Tensor]:
+        """Those of `per_expert_tensors` that this layer has."""
+        return {name: one for name, one in self.per_expert_tensors().items() if one is not None}
+
     def with_tensors(self, tensors: Mapping[str, torch.Tensor]) -> Self:
         """This layer, with some of its `per_expert_tensors` replaced."""
         held, changes = self.per_expert_tensors() | dict(tensors), dict[str, Any]()
@@ -185,6 +189,5 @@ def in_own_layout(
     """`layer` as `backend` would be given it, with a repacked copy if it asks for one."""
     if not layer.owns_weights or (layout := backend.weight_layout(layer)) is None:
         return layer, None
-    tensors = {name: one for name, one in layer.per_expert_tensors().items() if one is not None}
-    repacked = repack(backend.name, layout, tensors)
+    repacked = repack(backend.name, layout, layer.held_tensors())
     return replace(layer.with_tensors(repacked.placeholders), repacked=repacked.tensors), repacked

@@ -76,14 +76,9 @@ class CacheBackend(Backend):
 
     def _call(self, method: _Method, choice: Routing | Scores, sums: torch.dtype) -> torch.Tensor:
         slots = self.slots
-        if isinstance(choice, Scores):
-            routes = choice.logits.shape[0] * choice.rule.top_k
-        else:
-            routes = choice.ids.numel()
         with slots.staging.turn():
             slots.refresh()
-            # The host cannot know how many experts the routes have in common.
-            if routes <= slots.count:
+            if slots.has_room_for(choice):
                 return method(self.on_slots, slots.admit(choice))
             routing = route_on_device(choice) if isinstance(choice, Scores) else choice
             return self._stream(method, routing, sums)

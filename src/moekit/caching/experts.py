@@ -57,7 +57,7 @@ class CachedExperts(Experts):
 
     def __init__(self, experts: Experts, slots: int, device: torch.device) -> None:
         layer = description_of(experts)
-        stacks = {name: one for name, one in layer.per_expert_tensors().items() if one is not None}
+        stacks = layer.held_tensors()
         layer = layer.with_tensors({name: in_pages(one) for name, one in stacks.items()})
         names = (*PROJECTIONS, *(f"{name}_bias" for name in PROJECTIONS), *STATIC_SCALES)
         super().__init__(
@@ -137,7 +137,7 @@ def _untraced(experts: CachedExperts) -> Backend:
 def prefetch(experts: CachedExperts, scores: Scores) -> None:
     """Admit the experts of a guess, on the current stream, which the next call must wait for."""
     slots = cast(CacheBackend, backend_of(experts)).slots
-    if scores.logits.shape[0] * scores.rule.top_k <= slots.count:
+    if slots.has_room_for(scores):
         with on_device(slots.device):
             slots.admit(scores, is_guess=True)
 

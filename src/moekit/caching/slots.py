@@ -1,6 +1,7 @@
 """One layer's slots, and the plain PyTorch specification of the kernels that fill them."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,7 @@ from moekit.backends.triton.availability import interpreted, launcher_for, why_u
 from moekit.caching.pages import pin
 from moekit.caching.staging import Stacks, empty_stacks, staging_for
 from moekit.errors import MoEError
-from moekit.routing import Routing, Scores
+from moekit.routing import Routing, Scores, routes_shape
 
 if TYPE_CHECKING:
     from moekit.kernels.expert_cache import SlotTable
@@ -73,6 +74,10 @@ class Slots:
             for name, scalar in self.scalars.items():
                 scalar.fill_(self._host_scalars[name].item())
             self._versions = versions
+
+    def has_room_for(self, choice: Routing | Scores) -> bool:
+        """A slot for each route, as the host cannot know how many experts they have in common."""
+        return math.prod(routes_shape(choice)) <= self.count
 
     def admit(self, choice: Routing | Scores, *, is_guess: bool = False) -> Routing:
         """Up to `count` routes, with slots for ids, once the slots hold their experts."""

@@ -6,6 +6,7 @@ import dataclasses
 import torch
 
 from moekit.backends.reference import ReferenceBackend
+from moekit.backends.tolerances import QUANTIZED, UNQUANTIZED
 from moekit.experts import description_of
 from moekit.formats.format import Format
 from moekit.layer import MoE
@@ -13,9 +14,6 @@ from moekit.measuring.workloads import Batch
 from moekit.options import Options
 from moekit.router import scores_of
 from moekit.routing import Routing, route
-
-# Relative L2 error against fp32 on the same weights, by how activations are quantized.
-_BOUNDS = {None: 1e-2, "e4m3": 6e-2, "int8": 6e-2, "e2m1": 3e-1}
 
 
 def exact_output(layer: MoE, batch: Batch) -> torch.Tensor:
@@ -46,4 +44,5 @@ def relative_error(found: torch.Tensor, exact: torch.Tensor) -> float:
 
 
 def error_bound(format: Format | None) -> float:
-    return _BOUNDS[None if format is None else format.element]
+    """Against fp32 on the same weights, where activations are quantized to `format`."""
+    return UNQUANTIZED[torch.bfloat16] if format is None else QUANTIZED[format.element]

@@ -9,7 +9,8 @@ import torch
 
 from moekit.errors import MoEError
 from moekit.experts import Experts
-from moekit.parallel.peers import Peers, Settings, first_difference, is_capturing
+from moekit.inference import is_capturing
+from moekit.parallel.peers import Peers, Settings, first_difference
 from moekit.parallel.placement import Placement
 from moekit.parallel.share import Share
 from moekit.parallel.spread import MicroBatch, Surroundings

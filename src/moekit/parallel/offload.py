@@ -10,9 +10,9 @@ from moekit.attachments import has_hooks
 from moekit.backends.cpu import side_jobs
 from moekit.errors import MoEError, require_integer
 from moekit.experts import Experts, backend_of, per_expert_buffers, run_experts, standard_layout
+from moekit.inference import is_capturing
 from moekit.parallel.load import LoadCounter
 from moekit.parallel.moves import keep_slots
-from moekit.parallel.peers import is_capturing
 from moekit.parallel.placement import Placement, as_placement
 from moekit.parallel.share import Share, cut_experts, cut_update
 from moekit.parallel.spread import Spread, Steps

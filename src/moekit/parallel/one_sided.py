@@ -19,6 +19,7 @@ from torch.multiprocessing import reductions
 from moekit.errors import MoEError, PeerLostError
 from moekit.parallel.peers import Peers
 from moekit.parallel.transport import Batch, Channel, Exchange, Transport, padded_places
+from moekit.sizes import round_up
 
 SIGNAL_BYTES = 16  # an int64 flag, and the sender's stamp
 _EXPANDABLE_SEGMENTS = (
@@ -45,10 +46,10 @@ class OneSided(Transport):
             "sent": SIGNAL_BYTES,
             "returned": SIGNAL_BYTES,
             "packets": capacity * self.wire.width,
-            "outputs": _round_up(capacity, 8) * channel.hidden * channel.dtype.itemsize,
+            "outputs": round_up(capacity, 8) * channel.hidden * channel.dtype.itemsize,
         }
         *starts, total = itertools.accumulate(
-            (_round_up(ranks * part, 256) for part in parts.values()), initial=0
+            (round_up(ranks * part, 256) for part in parts.values()), initial=0
         )
         with torch.inference_mode(False):
             self._buffers = self._map_buffers(total)
@@ -152,7 +153,3 @@ def _open(handle: tuple[object, ...], device: torch.device) -> torch.Tensor:
     arguments = inspect.signature(reductions.rebuild_cuda_tensor).bind(*handle).arguments
     # Opened on this rank's device, and not its owner's, the memory is mapped for peer access.
     return reductions.rebuild_cuda_tensor(**arguments | {"storage_device": device.index})
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return size + -size % multiple

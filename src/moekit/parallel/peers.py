@@ -19,10 +19,6 @@ Pending = Callable[[], torch.Tensor]
 Settings = dict[str, object]
 
 
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
 def first_difference(everyone: Sequence[Settings]) -> str | None:
     """Words for the first setting that a rank does not have in common with rank 0."""
     first, *others = map(_flattened, everyone)

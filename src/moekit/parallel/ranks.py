@@ -19,10 +19,11 @@ from moekit.experts import (
 )
 from moekit.formats.format import Format, as_format
 from moekit.formats.tensors import has_tensor_scale
+from moekit.inference import is_capturing
 from moekit.parallel import agreement
 from moekit.parallel.eplb import plan_placement
 from moekit.parallel.moves import keep_slots, move_experts
-from moekit.parallel.peers import Peers, Settings, is_capturing
+from moekit.parallel.peers import Peers, Settings
 from moekit.parallel.placement import Directory, Placement, as_placement
 from moekit.parallel.registry import Key, transport_named
 from moekit.parallel.settings import Parallel

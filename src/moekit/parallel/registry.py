@@ -8,6 +8,7 @@ import torch
 from torch import distributed
 
 from moekit.errors import MoEError, require_choice, require_instance
+from moekit.inference import is_capturing
 from moekit.parallel.adapters.deepep.elastic import DeepEpElastic
 from moekit.parallel.adapters.deepep.high_throughput import DeepEpHighThroughput
 from moekit.parallel.adapters.deepep.low_latency import DeepEpLowLatency
@@ -17,7 +18,7 @@ from moekit.parallel.all_gather import AllGather
 from moekit.parallel.all_to_all import AllToAll
 from moekit.parallel.low_latency import LowLatency
 from moekit.parallel.one_sided import OneSided
-from moekit.parallel.peers import Peers, Settings, is_capturing
+from moekit.parallel.peers import Peers, Settings
 from moekit.parallel.stamps import StampCheck
 from moekit.parallel.transport import Channel, Transport
 

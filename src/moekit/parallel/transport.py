@@ -12,7 +12,8 @@ from torch import distributed
 from moekit.backends.interface import Rows
 from moekit.errors import FLOAT_DTYPES, MoEError, require_instance, require_integer, require_tensor
 from moekit.formats.format import Format
-from moekit.parallel.peers import Peers, is_capturing
+from moekit.inference import is_capturing
+from moekit.parallel.peers import Peers
 from moekit.parallel.stamps import STAMP_SIZE, StampCheck, blank_stamps, stamps_differ
 from moekit.parallel.wire import Wire, wire_format
 from moekit.routing import Routing, find_holes, repeats

@@ -117,8 +117,7 @@ class Trial:
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """The weights and biases that the reference reads."""
-        tensors = self.layer.per_expert_tensors()
-        return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+        return self.layer.held_tensors()
 
     def roll_experts(self) -> None:
         """Give each expert the next one's weights, in place."""

@@ -8,7 +8,7 @@ import torch
 
 from moekit.activation import Activation
 from moekit.backends.cpu import matrices, side_jobs, threads, workspace
-from moekit.backends.cpu.workspace import BufferSizes, round_up
+from moekit.backends.cpu.workspace import BufferSizes
 from moekit.backends.interface import Description, Rows
 from moekit.backends.quantized_inputs import hidden_values, input_values
 from moekit.formats.weights import Weight
@@ -26,6 +26,7 @@ from moekit.kernels.cpu.pipeline import FIRST_HALF, SECOND_HALF
 from moekit.kernels.cpu.product import ProductKernel
 from moekit.kernels.cpu.records import BLOCK_N, DTYPES, CallRecord, LayerRecord
 from moekit.routing import Routing
+from moekit.sizes import round_up
 
 # With fewer multiplications than this, waking the other threads takes longer than the work.
 PARALLEL_FROM = 1 << 19

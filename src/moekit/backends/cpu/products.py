@@ -31,10 +31,10 @@ class TorchProjection:
         if isinstance(weight, torch.Tensor) and weight.dtype != torch.float32:
             # Views, made once: at decode, making them costs a tenth as much as the products.
             self._transposed = weight.mT.unbind()
-            # On AMX, oneDNN fills a partial tile from the next row, whose NaN would then spread.
-            if multiplies_natively(weight.dtype) and weight.shape[2] % AMX_TILE_COLUMNS == 0:
-                self._direct_rows = torch.inf
-            elif weight.stride(2) == 1 and not multiplies_natively(weight.dtype):
+            if multiplies_natively(weight.dtype):
+                # On AMX, oneDNN fills a partial tile from the next row, whose NaN would spread.
+                self._direct_rows = 0 if weight.shape[2] % AMX_TILE_COLUMNS else torch.inf
+            elif weight.stride(2) == 1:
                 self._direct_rows = FEW_ROWS
 
     def __call__(self, batch: Batch, rows: torch.Tensor) -> torch.Tensor:

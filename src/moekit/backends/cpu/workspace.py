@@ -8,6 +8,7 @@ import torch
 from moekit.kernels.cpu.language import CACHE_LINE
 from moekit.kernels.cpu.pipeline import TILE_RECORD_BYTES
 from moekit.kernels.cpu.records import CallRecord
+from moekit.sizes import round_up
 
 # Fresh pages cost more than a small batch does, but a large batch's are not worth holding.
 KEPT_BYTES = 128 << 20
@@ -77,7 +78,3 @@ def acquire(sizes: BufferSizes, routes: int, threads: int) -> CallWorkspace:
     if kept is not None and kept.key == (sizes, routes, threads):
         return kept
     return CallWorkspace(sizes, routes, threads, kept and kept.memory)
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple

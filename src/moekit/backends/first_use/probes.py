@@ -18,7 +18,7 @@ from moekit.backends.reference import ReferenceBackend
 from moekit.backends.tolerances import error_bound
 from moekit.formats.tensors import QuantizedRows, has_tensor_scale, quantize_rows
 from moekit.formats.weights import as_float, format_of, usual_dtype
-from moekit.routing import Routing, Rule, Scores, route, slab_routing
+from moekit.routing import Routing, Rule, Scores, route, routes_shape, slab_routing
 
 _COMPARED_ROWS = 8
 _BACKEND_TOKENS = (1, 200)
@@ -132,10 +132,7 @@ class _Draws:
     def choice_like(self, choice: Routing | Scores, layer: Description) -> Routing | Scores:
         """It favours the experts that `layer` holds."""
         is_held = layer.local_ids(torch.arange(layer.global_experts, device=self._device)) >= 0
-        if isinstance(choice, Scores):
-            tokens, top_k = choice.logits.shape[0], choice.rule.top_k
-        else:
-            tokens, top_k = choice.ids.shape
+        tokens, top_k = routes_shape(choice)
         logits = self.normal(tokens, layer.global_experts) - 8 * ~is_held
         ids = logits.argsort(1, descending=True)[:, torch.arange(top_k) % layer.global_experts]
         if isinstance(choice, Scores):

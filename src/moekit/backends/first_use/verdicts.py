@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from moekit.inference import without_autocast
+from moekit.inference import is_capturing, without_autocast
 
 
 class Comparison(NamedTuple):
@@ -46,7 +46,7 @@ def is_proven(subject: Subject, kind: Hashable) -> bool:
 
 
 def _judge(subject: Subject, kind: Hashable, compare: Callable[[], Iterable[Comparison]]) -> None:
-    if subject.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if is_capturing(subject.device):
         warnings.warn(
             f"{subject.label} has not been run on this platform, and cannot be checked while a "
             "graph is captured; call the layer, or its warmup, first",

@@ -5,10 +5,11 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
-from moekit.backends.flashinfer.layout import Arrangement, round_up
+from moekit.backends.flashinfer.layout import Arrangement
 from moekit.backends.interface import Description
 from moekit.formats.format import Format
 from moekit.routing import Routing
+from moekit.sizes import round_up
 
 # Limits of the kernel that sorts the routes, which all of them share.
 MOST_EXPERTS, LARGEST_TOP_K = 1024, 32

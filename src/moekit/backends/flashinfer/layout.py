@@ -19,6 +19,7 @@ from moekit.backends.interface import Description
 from moekit.backends.repacking import Tensors, WeightLayout
 from moekit.formats.scales import swizzle, unswizzle
 from moekit.formats.weights import format_of
+from moekit.sizes import round_up
 
 TILE = 128
 
@@ -73,8 +74,7 @@ class FusedLayout(WeightLayout):
         self._arrangement, self._sizes = arrangement, arrangement.sizes(layer)
         fused = arrangement.order if layer.gate is not None else ("up",)
         self._projections = {"gemm1": fused, "gemm2": ("down",)}
-        tensors = layer.per_expert_tensors().items()
-        self._shapes = {name: one.shape[1:] for name, one in tensors if one is not None}
+        self._shapes = {name: one.shape[1:] for name, one in layer.held_tensors().items()}
         format = format_of(layer.up)
         is_fp4 = format is not None and format.element == "e2m1"
         self._parts = [_Part("weight", 1, 2 if is_fp4 else 1)]
@@ -114,10 +114,6 @@ class FusedLayout(WeightLayout):
         if (run := self._arrangement.run) is None:
             return self._padded_shape(gemm, part)[0]
         return -(-run // part.rows)
-
-
-def round_up(size: int, multiple: int) -> int:
-    return size + -size % multiple
 
 
 def pad(tensor: torch.Tensor, shape: tuple[int, int], fill: int = 0) -> torch.Tensor:

@@ -20,7 +20,7 @@ from moekit.backends.triton.variants import KERNELS
 from moekit.formats.format import Format
 from moekit.formats.tensors import QuantizedRows
 from moekit.kernels import BuildError
-from moekit.routing import Routing, Scores
+from moekit.routing import Routing, Scores, routes_shape
 from moekit.tuning.records import KernelConfig, gpu_of
 
 if TYPE_CHECKING:
@@ -197,9 +197,9 @@ class TritonBackend(Backend):
         )
         with on_device(self.description.device), compiling_in_parallel():
             for x, choice in calls:
-                top_k = choice.rule.top_k if isinstance(choice, Scores) else choice.ids.shape[1]
-                if len(x) <= self._chunk(top_k, x.dtype):
-                    config = self.config(self.schedule(top_k, x.dtype), len(x), summed=summed)
+                tokens, top_k = routes_shape(choice)
+                if tokens <= self._chunk(top_k, x.dtype):
+                    config = self.config(self.schedule(top_k, x.dtype), tokens, summed=summed)
                     with contextlib.suppress(BuildError):
                         pipeline(top_k).run(x, choice, config, summed=summed)
 

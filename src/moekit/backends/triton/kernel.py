@@ -5,8 +5,11 @@ These files import without Triton, so a kernel imports its device code when it f
 
 import abc
 import dataclasses
+import functools
+import importlib
 import math
 from collections.abc import Iterator, Mapping
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
@@ -154,6 +157,12 @@ class UnpermutedKernel(GemmKernel):
         config: KernelConfig,
     ) -> torch.Tensor:
         """`[tokens, hidden]`."""
+
+
+@functools.cache
+def gemm_module(module: str) -> ModuleType:
+    """A module of `kernels.gemm`. Importing it needs Triton."""
+    return importlib.import_module(f"moekit.kernels.gemm.{module}")
 
 
 def power_above(value: float) -> int:

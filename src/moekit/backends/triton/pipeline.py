@@ -78,21 +78,28 @@ class Pipeline:
         self, x: Rows, choice: Routing | Scores, config: KernelConfig, *, summed: bool
     ) -> torch.Tensor:
         """`[tokens, hidden]`, or if not `summed`, `[routes, hidden]`."""
-        x, sizes = _dense(x), self.sizes.value
-        tokens = x.shape[0]
-        strategy = permute_strategy(tokens, sizes.top_k, sizes.experts)
+        x = _dense(x)
+        strategy, steps = self.steps_of(x, choice, summed)
         # Hashing a config's fields would take microseconds of every call.
-        key = (id(config), summed, tokens == 1, strategy, types_of(x, choice))
+        key = (id(config), steps)
         if (variant := self._variants.get(key)) is None:
             variant = self._variants[key] = self._variant(config, x.dtype)
         if variant.is_grouped:
             return self._run_grouped(variant, x, choice, strategy, summed)
         kernel = cast(UnpermutedKernel, variant.kernel)
-        if isinstance(choice, Scores) and kernel.routes_itself(tokens):
+        if isinstance(choice, Scores) and kernel.routes_itself(x.shape[0]):
             routing = topk.as_logits(choice), Routes(None, None, self._expert_map(), self.sizes)
         else:
             routing = self._routes(variant.launcher, choice, fused=False)
         return kernel.launch(variant.launcher, self, cast(torch.Tensor, x), routing, config)
+
+    def steps_of(
+        self, x: Rows, choice: Routing | Scores, summed: bool
+    ) -> tuple[PermuteStrategy, Hashable]:
+        """How a call is permuted, and all but its config that decides which kernels it starts."""
+        tokens, sizes = x.shape[0], self.sizes.value
+        strategy = permute_strategy(tokens, sizes.top_k, sizes.experts)
+        return strategy, (summed, tokens == 1, strategy, _kind_of(x, choice))
 
     def matrix(self, values: Weight | Rows, bias: torch.Tensor | None = None) -> Matrix:
         return as_matrix(values, bias, fp8_type=self.gpu.architecture >= 89)
@@ -231,7 +238,7 @@ class Pipeline:
         return hidden
 
 
-def types_of(x: Rows, choice: Routing | Scores) -> Hashable:
+def _kind_of(x: Rows, choice: Routing | Scores) -> Hashable:
     """The types in a call, which its kernels are compiled for."""
     rows = None if isinstance(x, torch.Tensor) else (x.format, x.scale.dtype)
     if isinstance(choice, Scores):

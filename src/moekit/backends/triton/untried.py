@@ -8,7 +8,7 @@ from moekit.backends.first_use.probes import compare_call, kind_of, with_input_f
 from moekit.backends.first_use.verdicts import Comparison, Subject, first_use_fault, is_proven
 from moekit.backends.interface import Rows
 from moekit.backends.triton.kernel import CallKind
-from moekit.backends.triton.pipeline import Pipeline, permute_strategy, types_of
+from moekit.backends.triton.pipeline import Pipeline
 from moekit.backends.triton.schedule import activation_formats
 from moekit.backends.triton.variants import KERNELS
 from moekit.routing import Routing, Scores
@@ -26,15 +26,14 @@ class KernelCheck:
     def fault(
         self, config: KernelConfig, x: Rows, choice: Routing | Scores, summed: bool
     ) -> str | None:
-        layer, top_k, tokens = self._call.layer, self._call.top_k, x.shape[0]
-        strategy = permute_strategy(tokens, top_k, layer.global_experts)
-        steps = (top_k, summed, tokens == 1, strategy, types_of(x, choice))
+        layer, top_k = self._call.layer, self._call.top_k
+        _, steps = self._pipeline.steps_of(x, choice, summed)
         if (id(config), steps) in self._proven:
             return None
 
         def run(x: Rows, choice: Routing | Scores) -> torch.Tensor:
             output = self._pipeline.run(x, choice, config, summed=summed)
-            return output if summed else output.unflatten(0, (tokens, top_k))
+            return output if summed else output.unflatten(0, (x.shape[0], top_k))
 
         def compare() -> list[Comparison]:
             quantizes = any(activation_formats(self._call, config))
@@ -42,7 +41,7 @@ class KernelCheck:
             return [compare_call(held_to, run, x, choice, summed=summed)]
 
         subject = Subject(KERNELS[config.kernel], layer.device, f"the {config.kernel} kernel")
-        kind = (kind_of(layer), config, steps)
+        kind = (kind_of(layer), top_k, config, steps)
         fault = first_use_fault(subject, kind, compare)
         if is_proven(subject, kind):
             self._proven[id(config), steps] = config

@@ -1,9 +1,6 @@
 """The block-scaled GEMM: W4A4, W8A8 and W4A8 on Blackwell's FP4 and MX tensor cores."""
 
-import functools
-import importlib
 from collections.abc import Iterator
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from moekit.backends.triton.availability import triton_release
@@ -11,6 +8,7 @@ from moekit.backends.triton.kernel import (
     CallKind,
     GemmCall,
     GroupedKernel,
+    gemm_module,
     register_fault,
     shared_memory_fault,
     usual_block_m,
@@ -80,14 +78,11 @@ class BlockScaledKernel(GroupedKernel):
         return register_fault(tile, block_m, halves) or shared_memory_fault(problem, tile, needed)
 
     def launch(self, launcher: "Launcher", pipeline: "Pipeline", gemm: GemmCall) -> None:
-        _device_code().block_scaled_gemm(launcher, pipeline.matrix(gemm.source), *gemm[1:])
+        gemm_module("block_scaled").block_scaled_gemm(
+            launcher, pipeline.matrix(gemm.source), *gemm[1:]
+        )
 
 
 def _block_m(problem: Problem, load: float) -> int:
     """sm_120 keeps its accumulators in registers, which spill with 128 rows."""
     return min(max(16, usual_block_m(load)), 64 if problem.gpu.architecture >= 120 else 128)
-
-
-@functools.cache
-def _device_code() -> ModuleType:
-    return importlib.import_module("moekit.kernels.gemm.block_scaled")

@@ -1,10 +1,7 @@
 """The portable GEMM: any GPU from sm_80, and any size, strides and pair of formats."""
 
 import dataclasses
-import functools
-import importlib
 from collections.abc import Iterator
-from types import ModuleType
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from moekit.backends.triton.availability import HOPPER, INTERPRETER
@@ -12,6 +9,7 @@ from moekit.backends.triton.kernel import (
     CallKind,
     GemmCall,
     GroupedKernel,
+    gemm_module,
     is_read_once,
     power_above,
     register_fault,
@@ -81,16 +79,11 @@ class PortableKernel(GroupedKernel):
 
     def launch(self, launcher: "Launcher", pipeline: "Pipeline", gemm: GemmCall) -> None:
         source, projection, permutation, out, block_m, tile = gemm
-        _device_code().portable_gemm(
+        gemm_module("portable").portable_gemm(
             *(launcher, pipeline.matrix(source), projection, permutation, out),
             *(block_m, tile, source.dtype),
             read_once=is_read_once(projection.weights.data, block_m),
         )
-
-
-@functools.cache
-def _device_code() -> ModuleType:
-    return importlib.import_module("moekit.kernels.gemm.portable")
 
 
 def _shared_bytes(problem: Problem, block_m: int, tile: Tile, up: bool) -> int:

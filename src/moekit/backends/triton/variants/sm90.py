@@ -1,12 +1,11 @@
 """What the Gluon kernels for Hopper all need of a call."""
 
 import functools
-import importlib
 from types import ModuleType
 
 import torch
 
-from moekit.backends.triton.kernel import CallKind
+from moekit.backends.triton.kernel import CallKind, gemm_module
 from moekit.backends.triton.precision import weight_bits, weights_of
 from moekit.errors import dtype_name
 from moekit.formats.tensors import QuantizedWeight
@@ -15,7 +14,7 @@ from moekit.formats.weights import Weight
 
 @functools.cache
 def device_code(kernel: str) -> ModuleType:
-    return importlib.import_module(f"moekit.kernels.gemm.sm90.{kernel}.kernel")
+    return gemm_module(f"sm90.{kernel}.kernel")
 
 
 def why_unsuited(kernel: str, call: CallKind) -> str | None:
