@@ -15,7 +15,7 @@ from vllm.model_executor.models import qwen3_moe
 
 # The layers take turns on this many sets of experts, so that several engines fit one GPU. Each
 # keeps its own router, and between two uses of a set a step reads more than L2 holds, even in INT4.
-EXPERT_SETS = 8
+EXPERT_SETS = 2
 
 
 class Probe:
