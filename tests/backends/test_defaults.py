@@ -39,6 +39,19 @@ def test_one_token_shares_long_rows_of_down_even_when_blocks_abound(intermediate
     assert down.num_warps // down.warps_n == warps_to_a_row
 
 
+def test_narrow_outputs_with_many_routes_still_fill_the_gpu():
+    schedule = untuned(Shape(512, 22, 1024, 1344, "relu2", gated=False), "nvfp4")
+    down = schedule.config(1).down
+    programs = 1024 // (down.block_n * down.warps_n * down.blocks_per_warp)
+    assert programs >= schedule.problem.gpu.num_sms
+    assert programs * down.num_warps >= 13 * schedule.problem.gpu.num_sms
+
+
+@pytest.mark.parametrize(("intermediate", "kernel"), [(384, "gemv"), (1536, "weight_only")])
+def test_a_few_tokens_are_grouped_only_if_their_experts_are_large(intermediate, kernel):
+    assert untuned(Shape(128, 8, 4096, intermediate), "nvfp4").config(4).kernel == kernel
+
+
 @pytest.mark.parametrize("shape", ["olmoe", "glm-4.5-air", "llama-4-scout", "granite-1b"])
 @pytest.mark.parametrize("format", ["fp8-block", "fp8-channel", "mxfp4", "int4"])
 def test_quantized_models_off_the_grid_stay_on_hoppers_kernels(shape, format):

@@ -158,12 +158,11 @@ def choose(
     total = tl.sum(tl.sum(total, 1, keep_dims=True), 2, keep_dims=True)
 
     live = slot < rule.top_k
+    steered: tl.constexpr = logits.bias is not None or rule.groups is not None
     if logits.ids is not None:
         given = logits.ids + token.to(tl.int64) * rule.top_k + slot
         ids = tl.load(given, live, 0, cache_modifier=cache).to(tl.int32)
-        logit = _bounded(tl.load(row + ids, live, 0.0, cache_modifier=cache).to(tl.float32))
     else:
-        steered: tl.constexpr = logits.bias is not None or rule.groups is not None
         merits = keys
         if steered:
             merit = _score(logit, top, total, rule)
@@ -178,12 +177,11 @@ def choose(
             key = _largest(merits)
             best = tl.where(merits == key, expert, rule.num_experts)
             best = tl.min(tl.min(best, 1, keep_dims=True), 2, keep_dims=True)
-            wins = real & (expert == best)
-            if steered:
-                key = _largest(tl.where(wins, keys, _TAKEN))
-            merits = tl.where(wins, _TAKEN, merits)
+            merits = tl.where(expert == best, _TAKEN, merits)
             ids, picked = tl.where(slot == rank, best, ids), tl.where(slot == rank, key, picked)
         logit = _value(picked)
+    if logits.ids is not None or steered:
+        logit = _bounded(tl.load(row + ids, live, 0.0, cache_modifier=cache).to(tl.float32))
 
     if rule.renormalize and rule.scoring == "softmax":
         top = _value(tl.max(tl.where(live, _key(logit), _TAKEN), 2, keep_dims=True))

@@ -38,7 +38,8 @@ class Shape:
     intermediate: int
     activation: str | Activation = "silu"
     gated: bool = True
-    groups: tuple[int, int] | None = None  # with these, scores are biased sigmoids; else softmax
+    groups: tuple[int, int] | None = None  # with these, the choice is biased; else it is softmax
+    scoring: str = "sigmoid"  # of a biased choice
     bias: bool = False
     # The rest of the block, which only `random_blocks` builds.
     shared: int = 0  # the shared expert's intermediate size
@@ -124,7 +125,7 @@ def random_layer(workload: Workload, device: torch.device) -> MoE:
         return MoE(Router(shape.experts, shape.top_k), experts)
     bias = torch.zeros(shape.experts, device=device)
     router = Router(
-        shape.experts, shape.top_k, scoring="sigmoid", groups=shape.groups, selection_bias=bias
+        shape.experts, shape.top_k, scoring=shape.scoring, groups=shape.groups, selection_bias=bias
     )
     return MoE(router, experts)
 

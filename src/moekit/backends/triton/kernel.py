@@ -144,8 +144,8 @@ class UnpermutedKernel(GemmKernel):
     """The whole layer, route by route. It only gives weighted sums, and a hole costs it time."""
 
     @abc.abstractmethod
-    def routes_itself(self, tokens: int) -> bool:
-        """Whether it takes logits, in place of a routing."""
+    def routes_itself(self, layer: Description, top_k: int) -> bool:
+        """Whether it takes a single token's logits, in place of a routing."""
 
     @abc.abstractmethod
     def launch(

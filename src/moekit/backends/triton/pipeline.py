@@ -55,6 +55,7 @@ class _Variant(NamedTuple):
     config: KernelConfig  # held, so that no other is given its id
     kernel: GemmKernel
     is_grouped: bool
+    routes_itself: bool
     launcher: Launcher
     formats: ActivationFormats
 
@@ -87,7 +88,7 @@ class Pipeline:
         if variant.is_grouped:
             return self._run_grouped(variant, x, choice, strategy, summed)
         kernel = cast(UnpermutedKernel, variant.kernel)
-        if isinstance(choice, Scores) and kernel.routes_itself(x.shape[0]):
+        if variant.routes_itself and isinstance(choice, Scores) and x.shape[0] == 1:
             routing = topk.as_logits(choice), Routes(None, None, self._expert_map(), self.sizes)
         else:
             routing = self._routes(variant.launcher, choice, fused=False)
@@ -118,7 +119,11 @@ class Pipeline:
         kernel, launcher = KERNELS[config.kernel], Launcher(compile_only=self._compile_only)
         call = CallKind(self.layer, self.gpu, self.sizes.value.top_k, dtype, None)
         formats = activation_formats(call, config)
-        return _Variant(config, kernel, isinstance(kernel, GroupedKernel), launcher, formats)
+        routes = isinstance(kernel, UnpermutedKernel) and kernel.routes_itself(
+            call.layer, call.top_k
+        )
+        is_grouped = isinstance(kernel, GroupedKernel)
+        return _Variant(config, kernel, is_grouped, routes, launcher, formats)
 
     def _run_grouped(
         self,
@@ -129,7 +134,7 @@ class Pipeline:
         summed: bool,
     ) -> torch.Tensor:
         layer, kernel = self.layer, cast(GroupedKernel, variant.kernel)
-        config, _, _, launcher, (token_format, hidden_format) = variant
+        config, *_, launcher, (token_format, hidden_format) = variant
         # First, as the prologue runs beside the router, and must not be given its memory.
         prologue = kernel.prologue(self, x, token_format) if isinstance(x, torch.Tensor) else None
         prologue = NO_PROLOGUE if prologue is None else prologue

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
+from moekit.backends.interface import Description
 from moekit.backends.triton.availability import HOPPER
 from moekit.backends.triton.kernel import CallKind, UnpermutedKernel, power_above
-from moekit.backends.triton.precision import weights_of
+from moekit.backends.triton.precision import weight_bits, weights_of
 from moekit.backends.triton.variants import sm90
 from moekit.formats.tensors import QuantizedWeight
 from moekit.formats.weights import Weight
@@ -26,6 +27,15 @@ _MOST_STAGED = 16384  # columns of a token in shared memory
 _TRIED_BOTH_WAYS = 6  # tiles, with one stage and with two
 # From this many steps along K of `down`, a second warp pays however many blocks there are.
 _LONG_K = 32
+# From this many steps for each of four warps, more warps pay where blocks are few.
+_MANY_STEPS = 6
+# A permutation and a combine take about as long as reading this many bytes.
+_GROUPING_BYTES = 32 << 20
+# By the weights' bits: the time of a byte, where a grouped GEMM's is 1.
+_BYTE_COST = {4: 1.25, 8: 1.05, 16: 1.0}
+# Each program repeats a fused top-k, which compares every expert for each slot. Beyond this many
+# comparisons a launch of its own is faster. 4-bit weights leave fewer cycles to spare.
+_MOST_COMPARED = {4: 2048, 8: 5120, 16: 5120}
 
 
 class GemvKernel(UnpermutedKernel):
@@ -53,12 +63,11 @@ class GemvKernel(UnpermutedKernel):
         return next(filter(None, reasons), None)
 
     def default(self, problem: Problem, tokens: int) -> KernelConfig | None:
-        # It reads and dequantizes an expert again for each route.
-        sparse = tokens <= 8 and problem.load(tokens) <= (0.1 if problem.weight_bits == 4 else 0.3)
-        return self.first_config(problem, 1) if tokens == 1 or sparse else None
+        wins = tokens <= 8 and _is_sparse(problem, tokens) and _beats_grouping(problem, tokens)
+        return self.first_config(problem, 1) if tokens == 1 or wins else None
 
     def candidates(self, problem: Problem, tokens: int) -> Candidates:
-        sparse = tokens <= 16 and problem.load(tokens) <= 0.5
+        sparse = tokens <= 16 and _is_sparse(problem, tokens)
         return Candidates([1] if tokens == 1 or sparse else [], decisive=tokens == 1)
 
     def tiles(self, problem: Problem, block_m: int, *, up: bool) -> Iterator[GemvTile]:
@@ -76,8 +85,9 @@ class GemvKernel(UnpermutedKernel):
             return f"({tile}) stages its token, which can have up to {_MOST_STAGED} columns"
         return f"({tile}) has more blocks than warps" if tile.warps_n > tile.num_warps else None
 
-    def routes_itself(self, tokens: int) -> bool:
-        return tokens == 1
+    def routes_itself(self, layer: Description, top_k: int) -> bool:
+        compared = top_k * power_above(layer.global_experts)
+        return compared <= _MOST_COMPARED[weight_bits(layer.up)]
 
     def launch(
         self,
@@ -94,6 +104,18 @@ class GemvKernel(UnpermutedKernel):
             )
         )
         return layer.run(launcher, x, *routing)
+
+
+def _is_sparse(problem: Problem, tokens: int) -> bool:
+    return problem.load(tokens) <= 0.5
+
+
+def _beats_grouping(problem: Problem, tokens: int) -> bool:
+    """It saves launches, but reads and dequantizes an expert again for each route."""
+    reached = problem.experts * (1 - (1 - problem.load(1)) ** tokens)
+    extra = tokens * problem.top_k * _BYTE_COST[problem.weight_bits] - reached
+    weights = (3 if problem.gated else 2) * problem.hidden * problem.intermediate
+    return extra * weights * problem.weight_bits / 8 <= _GROUPING_BYTES
 
 
 def _why_not_read(weight: Weight, dtype: torch.dtype) -> str | None:
@@ -114,7 +136,8 @@ def _shapes(problem: Problem, up: bool) -> Iterator[GemvTile]:
         items = -(-size * rows // 1024) * (1 if up else problem.top_k)
         # Warps split K until there are enough of them to keep memory busy.
         wanted = (9 if up else 13) * problem.gpu.num_sms
-        warps_k = min(4, power_above(wanted / row_blocks), power_above(items / unroll))
+        most = 8 if items >= 4 * _MANY_STEPS * unroll else 4
+        warps_k = min(most, power_above(wanted / row_blocks), power_above(items / unroll))
         if not up and items >= _LONG_K * unroll:
             warps_k = max(2, warps_k)
         warps = max(warps, warps_k * split)
@@ -124,6 +147,9 @@ def _shapes(problem: Problem, up: bool) -> Iterator[GemvTile]:
     # The longest runs of a row that leave few lanes idle. Longer ones load more of the token.
     choices = (2, 4, 8) if up and not nibbles else (4, 8)
     rows = next((rows for rows in choices if -size % (1024 // rows) <= size / 8), 16)
+    # A program has whole rows, and every SM needs one.
+    while not up and rows > 4 and problem.hidden < rows * problem.gpu.num_sms:
+        rows //= 2
     unroll = 1 if nibbles else 2
     yield from (tile(rows, unroll), tile(rows, unroll, 2), tile(rows, unroll, warps=8))
     yield from (tile(2 * rows, unroll), tile(2 * rows, 3 - unroll), tile(rows, 2 * unroll))
