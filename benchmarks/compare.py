@@ -9,6 +9,7 @@ With --resume it goes on from the speed.csv that is there.
 import argparse
 import csv
 import dataclasses
+import fnmatch
 import functools
 import gc
 import importlib
@@ -24,6 +25,8 @@ from typing import Any, NamedTuple
 import torch
 
 import moekit
+from moekit.backends.triton.schedule import Schedule
+from moekit.backends.triton.variants import KERNELS
 from moekit.experts import backend_of, description_of
 from moekit.measuring.accuracy import exact_output
 from moekit.measuring.figures import check
@@ -50,6 +53,10 @@ OFF_GRID_TOKENS = (3, 200, 1000)
 SKEWED_TOKENS = (32, 2048)
 # With three routes in four being holes, four times these tokens give a standard cell's rows.
 HOLED_SHAPE, HOLED_TOKENS = "qwen3-30b", (8, 128, 2048)
+OPTIONS = {
+    "moekit-invariant": moekit.Options(batch_invariant=True),
+    "moekit-deep_gemm": moekit.Options(backend="deep_gemm", input_format="fp8-group128"),
+}
 WORKER_BYTES = 7 << 30  # of the GPU, for a process that builds layers and compiles
 FIELDS = ("shape", "format", "suite", "tokens", "contender", "us")
 FIELDS += ("floor_us", "error", "peak_bytes", "kernel")
@@ -91,18 +98,34 @@ def jobs_of(shape: str, format: str, tokens: list[int] | None) -> list[Job]:
         contenders = {"moekit": shared}
     else:
         shared = cells("standard", TOKENS) + cells("skewed", SKEWED_TOKENS)
-        contenders = {"moekit": shared, "moekit-untuned": cells("standard", TOKENS)}
+        others = ["untuned", "portable"]
+        others += ["invariant"] if format in ("bf16", "fp8-block") else []
+        others += ["deep_gemm"] if format == "fp8-block" and PEER == "vllm" else []
+        contenders = {"moekit": shared}
+        if DEVICE.type == "cuda":
+            contenders |= {f"moekit-{name}": cells("standard", TOKENS) for name in others}
         if shape == HOLED_SHAPE:
             contenders["moekit-holes"] = cells("standard", HOLED_TOKENS)
     contenders |= {f"{PEER}-{name}": shared for name in peer().backends(SHAPES[shape], format)}
     return [Job(shape, format, name, chosen) for name, chosen in contenders.items() if chosen]
 
 
+def switch_off_hopper(schedule: Schedule) -> None:
+    """Leave the kernels that an Ada GPU would have."""
+    ada = schedule.call._replace(gpu=dataclasses.replace(schedule.call.gpu, architecture=89))
+    for name in schedule.problem.kernels:
+        if reason := KERNELS[name].declines(ada):
+            schedule.distrust(name, reason)
+
+
 def build_moekit(job: Job) -> tuple[Workload, moekit.MoE]:
     workload, shape = job.workload, job.workload.shape
-    layer = random_layer(workload, DEVICE)
-    if job.contender == "moekit-untuned" and DEVICE.type == "cuda":
-        backend_of(layer.experts).schedule(shape.top_k, workload.dtype).forget_file()
+    layer = random_layer(workload, DEVICE, OPTIONS.get(job.contender))
+    if job.contender in ("moekit-untuned", "moekit-portable"):
+        schedule = backend_of(layer.experts).schedule(shape.top_k, workload.dtype)
+        schedule.forget_file()
+        if job.contender == "moekit-portable":
+            switch_off_hopper(schedule)
     if job.contender != "moekit-holes":
         return workload, layer
     local, ids = description_of(layer.experts), torch.arange(4 * shape.experts, device=DEVICE)
@@ -206,6 +229,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", nargs="+", default=[""], help="parts of shape/format")
     parser.add_argument("--tokens", nargs="+", type=int, help="some of the usual counts")
+    parser.add_argument("--contenders", nargs="+", default=["*"], help="such as moekit 'vllm-*'")
     parser.add_argument("--resume", action="store_true", help="keep the finished workloads")
     arguments = parser.parse_args()
     jobs = [
@@ -213,9 +237,10 @@ def main() -> None:
         for workload in (*STANDARD, *OFF_GRID)
         if any(part in "/".join(workload) for part in arguments.only)
         for job in jobs_of(*workload, arguments.tokens)
+        if any(fnmatch.fnmatch(job.contender, pattern) for pattern in arguments.contenders)
     ]
     if not jobs:
-        parser.error("--only and --tokens leave nothing to time")
+        parser.error("--only, --tokens and --contenders leave nothing to time")
     table, kept, failed = arguments.folder / "speed.csv", [], []
     if arguments.resume and table.exists():
         kept, jobs = resumed(table, jobs)

@@ -38,13 +38,23 @@ def read(path: Path, column: str = "us") -> Times:
     return found
 
 
-def ratios(times: Times, suite: str, ours: str = "moekit") -> dict[Cell, float]:
-    """The best peer's figure divided by ours, wherever there are both."""
+def as_shipped(contender: str) -> bool:
+    return is_peer(contender) and not contender.endswith("-tuned")
+
+
+def is_peer(contender: str) -> bool:
+    return not contender.startswith("moekit")
+
+
+def ratios(
+    times: Times, suite: str, ours: str = "moekit", against: Callable[[str], bool] = as_shipped
+) -> dict[Cell, float]:
+    """The best of the others' figures divided by ours, wherever there are both."""
     found = {}
     for cell, figures in times.items():
-        peers = [value for name, value in figures.items() if not name.startswith("moekit")]
-        if cell.suite == suite and peers and ours in figures:
-            found[cell] = min(peers) / figures[ours]
+        others = [value for name, value in figures.items() if against(name)]
+        if cell.suite == suite and others and ours in figures:
+            found[cell] = min(others) / figures[ours]
     return found
 
 
@@ -114,18 +124,28 @@ def draw(times: Times, path: Path) -> None:
 
 
 def write(table: Path) -> None:
+    def variant(name: str, other: str) -> dict[Cell, float]:
+        return ratios(times, "standard", f"moekit-{name}", other.__eq__)
+
     times = read(table)
     print(summary(times))
     for title, found in {
         "Standard": ratios(times, "standard"),
+        "Against tuned vLLM too": ratios(times, "standard", against=is_peer),
         "Tuned files off": ratios(times, "standard", "moekit-untuned"),
         "Uneven routing": ratios(times, "skewed"),
         "Off the grid": ratios(times, "off-grid"),
         "With holes, against the peer without": ratios(times, "standard", "moekit-holes"),
+        "Portable, against vLLM's Triton kernel": variant("portable", "vllm-triton"),
+        "Portable, against the Hopper kernels": variant("portable", "moekit"),
+        "Batch invariant, against vLLM's Triton kernel": variant("invariant", "vllm-triton"),
+        "The deep_gemm backend, against moekit's kernels": variant("deep_gemm", "moekit"),
         "Peak memory": ratios(read(table, "peak_bytes"), "standard"),
     }.items():
         if found:
             print(f"\n{title}\n\n{by_workload(found)}")
+    if not any(ratios(times, suite) for suite in ("standard", "off-grid")):
+        return
     if importlib.util.find_spec("matplotlib"):
         draw(times, table.with_suffix(".svg"))
     else:

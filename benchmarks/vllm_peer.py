@@ -1,13 +1,16 @@
 """vLLM's own MoE layer, from router logits to output, on seeded random weights."""
 
 import functools
+import os
 import tempfile
 import zlib
+from pathlib import Path
 
 import torch
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.distributed import init_distributed_environment, initialize_model_parallel
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.fused_moe import fused_moe
 from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 from vllm.v1.worker.workspace import init_workspace_manager
 
@@ -23,11 +26,43 @@ BACKENDS = {
     "mxfp4": ("triton", "humming"),
     "int4": ("humming",),
 }
+TUNED = "triton-tuned"
+# What the names of its tuned files call a format.
+TILE_KEYS = {"bf16": (None,), "fp8-block": ("fp8_w8a8", [128, 128]), "fp8-tensor": ("fp8_w8a8",)}
 ACTIVATIONS = {"relu2": "relu2_no_mul", "swiglu-oai": "swigluoai"}
 
 
 def backends(shape: Shape, format: str) -> list[str]:
-    return [name for name in BACKENDS[format] if shape.gated or name != "cutlass"]
+    names = [name for name in BACKENDS[format] if shape.gated or name != "cutlass"]
+    return [*names, TUNED] if borrowed_tiles(shape, format) else names
+
+
+def borrowed_tiles(shape: Shape, format: str) -> dict[str, Path]:
+    """The H200's tuned files for a layer that has none for this GPU, by the names they need."""
+    if format not in TILE_KEYS:
+        return {}
+    own = fused_moe.get_config_file_name(shape.experts, shape.intermediate, *TILE_KEYS[format])
+    folder = Path(fused_moe.__file__).with_name("configs")
+    gpu, names = fused_moe.get_device_name_as_file_name(), (own, own.replace(".json", "_down.json"))
+    h200 = {name: folder / name.replace(gpu, "NVIDIA_H200") for name in names}
+    found = {name: path for name, path in h200.items() if path.exists()}
+    return {} if (folder / own).exists() else found
+
+
+@functools.cache
+def tiles_folder() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory()
+
+
+def use_tiles(files: dict[str, Path]) -> None:
+    """In place of those that the last layer was given."""
+    folder = Path(tiles_folder().name)
+    for old in folder.iterdir():
+        old.unlink()
+    for name, path in files.items():
+        (folder / name).symlink_to(path)
+    os.environ["VLLM_TUNED_CONFIG_FOLDER"] = str(folder)
+    fused_moe.get_moe_configs.cache_clear()
 
 
 def quantization(format: str) -> object:
@@ -91,7 +126,8 @@ class Layer:
         start_single_rank()
         init_workspace_manager(device)  # anew, so that its growth can be measured
         self.config = VllmConfig()
-        self.config.kernel_config.moe_backend = backend
+        self.config.kernel_config.moe_backend = "triton" if backend == TUNED else backend
+        use_tiles(borrowed_tiles(shape, format) if backend == TUNED else {})
         routing = {}
         if shape.groups:
             routing = {

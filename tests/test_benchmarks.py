@@ -18,6 +18,13 @@ def test_a_ratio_is_the_best_peers_time_over_ours():
     assert REPORT["ratios"](times, "skewed") == {}
 
 
+def test_a_tuned_peer_counts_only_where_it_is_asked_for():
+    cell = REPORT["Cell"]("olmoe", "bf16", "standard", 8)
+    times = {cell: {"moekit": 10.0, "vllm-triton": 30.0, "vllm-triton-tuned": 15.0}}
+    assert REPORT["ratios"](times, "standard") == {cell: 3}
+    assert REPORT["ratios"](times, "standard", against=REPORT["is_peer"]) == {cell: 1.5}
+
+
 def test_the_manual_gives_the_stored_results():
     times = REPORT["read"](ROOT / "benchmarks/results/speed.csv")
     page = (ROOT / "docs/speed.md").read_text(encoding="utf-8")

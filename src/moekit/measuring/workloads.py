@@ -102,7 +102,7 @@ class Workload:
         return cls(shape, Format(format), torch.bfloat16, input_format)
 
 
-def random_layer(workload: Workload, device: torch.device) -> MoE:
+def random_layer(workload: Workload, device: torch.device, options: Options | None = None) -> MoE:
     """Outputs are near unit size. Scales vary, so that a kernel which misreads one is wrong."""
     shape, arguments = workload.shape, dict[str, Any]()
     generator = None if device.type == "meta" else torch.Generator(device).manual_seed(0)
@@ -119,7 +119,7 @@ def random_layer(workload: Workload, device: torch.device) -> MoE:
     if workload.format == Format("fp8-tensor") and workload.input_format in ("auto", "fp8-tensor"):
         # Such checkpoints come with static scales for their activations.
         arguments |= {"input_scale": 0.05, "down_input_scale": 0.25}
-    options = Options(input_format=workload.input_format)
+    options = options or Options(input_format=workload.input_format)
     experts = Experts(**arguments, activation=shape.activation, options=options)
     if shape.groups is None:
         return MoE(Router(shape.experts, shape.top_k), experts)
