@@ -1,9 +1,10 @@
 """Warm-up on an H100's configs, with no GPU: launches go as far as Triton's look-up of a kernel."""
 
 import collections
-import gc
 import itertools
-import threading
+import shutil
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -119,22 +120,48 @@ def test_a_batch_of_mostly_holes_is_permuted_unless_it_is_tiny(variants, told_by
     assert kernel in {name for name, _ in variants}
 
 
-def test_it_compiles_each_kernel_once_and_off_the_calling_thread(monkeypatch, caplog):
-    compiles = []
+@pytest.fixture
+def cold_warmup(monkeypatch, tmp_path):
+    """It gives whether each kernel that this process asked Triton for was in the cache."""
+    hits = []
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(
+        triton.knobs.compilation, "listener", lambda *, cache_hit, **_: hits.append(cache_hit)
+    )
 
-    def note(*, src, **_):
-        compiles.append((src.hash(), threading.current_thread().name, gc.isenabled()))
+    def warm_up(architecture):
+        with (
+            offline.compiling_for(architecture),
+            mock.patch.object(TritonBackend, "declines", return_value=None),
+        ):
+            build("triton", random_weights(3, 48, 48)).warmup(1, 1)
+        return hits
 
-    monkeypatch.setattr(triton.knobs.compilation, "listener", note)
-    experts = build("triton", random_weights(3, 48, 48))
-    with (
-        offline.compiling_for(86),  # for which no other test has compiled
-        mock.patch.object(TritonBackend, "declines", return_value=None),
-        caplog.at_level("INFO", "moekit"),
-    ):
-        experts.warmup(1, 1)
-    kernels, threads, collecting = zip(*compiles, strict=True)
-    assert len(set(kernels)) == len(kernels) > 3
-    assert all(name.startswith("moekit-compile") for name in threads)
-    assert not any(collecting) and gc.isenabled()
-    assert f"compiling {len(kernels)} kernels" in caplog.text
+    return warm_up
+
+
+# Each of these has an architecture for which no other test has compiled.
+def test_other_processes_compile_each_kernel_once(cold_warmup, caplog):
+    with caplog.at_level("INFO", "moekit"):
+        hits = cold_warmup(86)
+    assert len(hits) > 3 and all(hits)
+    assert f"compiling {len(hits)} kernels" in caplog.text
+
+
+def test_kernels_still_compile_when_the_workers_die(cold_warmup, monkeypatch):
+    monkeypatch.setattr(sys, "executable", shutil.which("false"))
+    hits = cold_warmup(87)
+    assert len(hits) > 3 and not any(hits)
+
+
+def test_a_kernels_cache_key_does_not_depend_on_the_kernels_before_it():
+    script = """
+import os
+from moekit.kernels import permute
+if child := os.fork():
+    os.waitpid(child, 0)
+    permute._rank.cache_key
+print(permute._permute_in_one_program.cache_key, flush=True)
+"""
+    first, later = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert first == later

@@ -208,6 +208,9 @@ def permute(
     not touch the prologue's tensors. The prologue can then start at once.
     """
     sizes, num_routes = routes.sizes.value, routes.ids.numel()
+    # Weights that a kernel does not use would make a variant of it for each of their types.
+    unweighted = Routes(routes.ids, None, routes.expert_map, routes.sizes)
+    routes = unweighted if logits.raw is None else routes
     used = min(num_routes, sizes.local_experts)
     tiling = _Tiling(num_routes, block_m, first_row, used + (num_routes - used) // block_m)
 
@@ -245,5 +248,5 @@ def permute(
         _rank, programs, logits, routes, cursors, ranks, prologue, num_routes, share, **options
     )
     programs = -(-num_routes // _PLACED.value)
-    launcher.start(_place, programs, routes, cursors, ranks, permutation, *tiling, **options)
+    launcher.start(_place, programs, unweighted, cursors, ranks, permutation, *tiling, **options)
     return permutation

@@ -4,17 +4,21 @@
 |---|---|---|
 | `CUDABackend.make_ptx` | L2 hints on copies | Copies get no hints |
 | `jit.serialize_specialization_data` | A host's compile hook | Triton's own serializer runs |
+| `DependenciesFinder._update_hash` | Stable cache keys | Some kernels compile again |
 | A compiled kernel's `run`, `function`, `packed_metadata` | Less host time | Triton launches it |
+| An async compile's closure, `make_ir`, `launcher_cls` | A parallel warm-up | It is serial |
 | Gluon's `_reinterpret`, `_keep_alive` | Shared memory | The kernel does not build; the next runs |
 
 Triton's public hook for compiler stages does not serve for the first: a process has only one, and
 setting it changes the cache key of every other library's kernels.
 """
 
+import copy
 import dataclasses
 import importlib
+import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -71,7 +75,25 @@ def _show_records_to_compile_hooks() -> None:
     jit.serialize_specialization_data = with_records_as_text
 
 
+def _hash_callees_first() -> None:
+    """Triton 3.6 puts a callee's constants in a kernel's key only if it has hashed that before.
+
+    The key then depends on the order in which a process meets its kernels, and the cache misses.
+    """
+    finder = _find("triton.runtime.jit", "DependenciesFinder")
+    if (update := getattr(finder, "_update_hash", None)) is None:
+        return
+
+    def in_order(caller: Any, callee: Any) -> None:
+        if getattr(caller, "globals", {}).get("__name__", "").startswith("moekit."):
+            _ = callee.cache_key
+        update(caller, callee)
+
+    finder._update_hash = in_order
+
+
 _show_records_to_compile_hooks()
+_hash_callees_first()
 
 
 def direct_launch(compiled: Any, plain: Launch) -> Launch:
@@ -99,6 +121,41 @@ def direct_launch(compiled: Any, plain: Launch) -> Launch:
             plain(grid, arguments)
 
     return launch
+
+
+class CompileJob(NamedTuple):
+    """The arguments of `triton.compile`."""
+
+    source: Any
+    target: Any
+    options: dict[str, Any]
+
+
+class NotCachedError(Exception):
+    """A kernel is not in Triton's cache on disk."""
+
+
+def job_of(task: Callable[..., Any]) -> CompileJob:
+    """From what `triton.AsyncCompileMode` gives its executor."""
+    held = inspect.getclosurevars(task).nonlocals
+    return CompileJob(held["src"], held["target"], vars(held["options"]))
+
+
+def read_cached(job: CompileJob) -> Any:
+    """The compiled kernel. It never compiles: Triton calls `make_ir` first when it has to."""
+
+    def refuse(*_: Any) -> None:
+        raise NotCachedError
+
+    source = copy.copy(job.source)
+    source.make_ir = refuse
+    return triton.compile(source, job.target, job.options)
+
+
+def build_host_code(compiled: Any) -> None:
+    """Triton 3.6 runs a C compiler for each signature, at the first launch unless it is cached."""
+    if (build := getattr(triton.runtime.driver.active, "launcher_cls", None)) is not None:
+        build(compiled.src, compiled.metadata)
 
 
 # Triton evaluates a jitted function's annotations, and Gluon may not import, so they are strings.

@@ -321,7 +321,9 @@ class GemvLayer:
         tokens, programs, options = x.shape[0], self._programs, self._options
         num_routes = tokens * self.up.top_k.value
         hidden, out = x.new_empty(num_routes, self._padded), torch.empty_like(x)
-        up = (x, logits, routes, self.up, hidden, self.weight_on_input, self.up_tile, *self._order)
+        # Weights that it does not use would make a variant of it for each of their types.
+        first = routes if self.weight_on_input else Routes(routes.ids, None, *routes[2:])
+        up = (x, logits, first, self.up, hidden, self.weight_on_input, self.up_tile, *self._order)
         launcher.start(_gemv_up, (num_routes, programs[0]), *up, **options[0])
         down = (hidden, logits, routes, self.down, out, not self.weight_on_input, self.down_tile)
         launcher.start(_gemv_down, (tokens, programs[1]), *down, **options[1])
