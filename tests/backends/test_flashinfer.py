@@ -1,14 +1,19 @@
 """The FlashInfer backend, on a CPU double of its kernels."""
 
+import dataclasses
 import sys
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
 
-from moekit import Activation, MoE, MoEError, Router, Routing, explain, quantize_rows
+from benchmarks import flashinfer_kernels
+from moekit import Activation, MoE, MoEError, Router, Routing, explain, quantize, quantize_rows
 from moekit.backends import check_backend
 from moekit.backends.flashinfer import FlashInferBackend, backend
+from moekit.backends.tolerances import QUANTIZED
+from moekit.experts import description_of
 from moekit.routing import slab_routing
 from tests.backends.doubles import flashinfer as double
 from tests.backends.flashinfer_layers import KINDS, STATIC, Kind, pretend, register
@@ -17,6 +22,7 @@ from tests.support import build, random_routing, random_rows, random_weights, re
 # After a failed first use, another backend would run.
 pytestmark = pytest.mark.filterwarnings("error:the flashinfer backend")
 NVFP4, BLOCK, BF16 = Kind(100, "nvfp4"), Kind(100, "fp8-block"), Kind(90, None)
+COLONELS = Kind(90, "fp8-block")
 
 
 @pytest.fixture
@@ -54,7 +60,43 @@ def test_each_kernel_takes_padded_sizes_holes_and_repeats(layers, kind):
     routing.ids[0], routing.weights[0] = 1, torch.tensor([0.2, 0.5, 1])
     assert relative_error(experts(x, routing), reference(x, routing)) < kind.tolerance
     assert relative_error(experts.routes(x, routing), reference.routes(x, routing)) < kind.tolerance
-    assert double.calls == [kind.format if kind.architecture == 100 else "colonels"] * 2
+    on_hopper = "colonels" if kind.format else "cute-dsl"
+    assert double.calls == [kind.format if kind.architecture == 100 else on_hopper] * 2
+
+
+@pytest.mark.parametrize(("size", "width"), [(128, 128), (768, 256), (1024, 512)])
+def test_colonels_gets_slices_of_at_most_two_tiles(layers, size, width):
+    """The double refuses a call in which three additions would meet."""
+    experts, reference = layers(COLONELS, 2, 256, size)
+    assert f"slices of {width} channels" in explain(experts)
+    for tokens in (1, 20, 300):
+        x, routing = random_rows(tokens, 256), random_routing(tokens, 2, 2)
+        assert relative_error(experts(x, routing), reference(x, routing)) < COLONELS.tolerance
+
+
+def test_colonels_is_within_its_bounds_at_the_widest_hidden_sizes(layers):
+    x, routing = random_rows(40, 7168), random_routing(40, 2, 2)
+    experts, reference = layers(COLONELS, 2, 4096, 128)
+    found, expected = (one(x[:, :4096], routing) for one in (experts, reference))
+    assert relative_error(found, expected) < COLONELS.tolerance
+    experts, reference = layers(COLONELS, 2, 7168, 128, input_format="auto")
+    assert relative_error(experts(x, routing), reference(x, routing)) < QUANTIZED["e4m3"]
+    experts, _ = layers(COLONELS, 2, 7168, 128)
+    with pytest.raises(
+        MoEError, match="past a hidden size of 4096 it needs an input_format of auto"
+    ):
+        experts(x, routing)
+
+
+def test_it_declines_more_slices_than_the_sort_takes(layers):
+    weights = COLONELS.weights(2, 256, 128)
+    layer = description_of(COLONELS.build("reference", weights))
+    layers(COLONELS)
+    for experts, reason in ((682, None), (683, "takes at most 682 experts of this size")):
+        up = quantize(torch.empty(experts, 384, 256, device="meta"), "fp8-block")
+        outline = dataclasses.replace(layer, gate=up, up=up, owns_weights=True)
+        found = FlashInferBackend.declines(outline, torch.device("cpu"))
+        assert found is None if reason is None else reason in found
 
 
 def test_a_layer_with_deepseeks_routing(layers):
@@ -174,3 +216,9 @@ def test_it_names_what_is_missing(monkeypatch):
     assert_refused(build("flashinfer", random_weights()), "these are borrowed")
     monkeypatch.setitem(sys.modules, "flashinfer.fused_moe", None)
     assert_refused(BF16.build("flashinfer", random_weights()), "as in flashinfer-python 0.7.8")
+
+
+def test_the_manual_gives_the_stored_times():
+    root = Path(__file__).parents[2]
+    tables = flashinfer_kernels.tables(root / "benchmarks/results/flashinfer.csv")
+    assert tables in (root / "docs/backends.md").read_text(encoding="utf-8")

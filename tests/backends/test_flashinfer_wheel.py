@@ -21,6 +21,7 @@ from tests.support import random_routing, random_rows, random_weights, relative_
 
 pytestmark = pytest.mark.filterwarnings("error:the flashinfer backend")
 SIZES = {"num_local_experts": 2, "hidden_size": 256, "intermediate_size": 256}
+COLONELS = Kind(90, "fp8-block")
 
 
 @pytest.fixture(scope="module")
@@ -132,34 +133,28 @@ def test_the_nvfp4_layout_at_nemotrons_sizes(api, monkeypatch, gated):
     assert_same_bits(ours, theirs, **WEIGHTS, **SCALES)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind.architecture == 90], ids=str)
-def test_the_colonels_layouts(api, monkeypatch, kind):
-    weights, names = kind.weights(2, 256, 256), {"gemm1_weight": "w1", "gemm2_weight": "w2"}
-    if kind.format is None:
-        activation = api.SwiGLU() if kind.gated else api.ReLU2()
-        theirs = api.ColonelsBf16Config.prepare_weights(
-            up_then_gate(weights), weights["down"], activation=activation, **SIZES
-        )
-    else:
-        names |= {"gemm1_scale": "w1_scale", "gemm2_scale": "w2_scale"}
-        theirs = api.ColonelsFp8BlockConfig.prepare_weights(
-            up_then_gate(weights, attrgetter("data")),
-            weights["down"].data,
-            w1_scale=up_then_gate(weights, attrgetter("scale")),
-            w2_scale=weights["down"].scale,
-            **SIZES,
-        )
-    assert_same_bits(repacked(monkeypatch, kind, weights), theirs, **names)
+def test_the_colonels_layout_of_one_slice(api, monkeypatch):
+    weights = COLONELS.weights(2, 256, 256)
+    theirs = api.ColonelsFp8BlockConfig.prepare_weights(
+        up_then_gate(weights, attrgetter("data")),
+        weights["down"].data,
+        w1_scale=up_then_gate(weights, attrgetter("scale")),
+        w2_scale=weights["down"].scale,
+        **SIZES,
+    )
+    names = {"gemm1_weight": "w1", "gemm2_weight": "w2"}
+    names |= {"gemm1_scale": "w1_scale", "gemm2_scale": "w2_scale"}
+    assert_same_bits(repacked(monkeypatch, COLONELS, weights), theirs, **names)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind.architecture == 90], ids=str)
-def test_the_real_moe_layer_takes_the_colonels_calls(api, monkeypatch, kind):
+@pytest.mark.parametrize("size", [48, 768, 1024])
+def test_the_real_moe_layer_takes_the_colonels_calls(api, monkeypatch, size):
     """All of its Python runs, with the double in place of the sort and the launch."""
 
     def launch(tactic, activation, x, w1, w2, ids, weights, out, **scales):
-        assert activation == (0 if kind.gated else 1)
-        rows = None if scales["x_scale"] is None else scales["x_scale"].T
-        out.copy_(double.colonels(ids, weights, x, rows, {"w1": w1, "w2": w2, **scales}))
+        assert activation == 0
+        view, tile = {"w1": w1, "w2": w2, **scales}, tactic.block_n * tactic.warp_n
+        out.copy_(double.colonels(ids, weights, x, scales["x_scale"].T, view, tile))
         return True
 
     runtime = importlib.import_module("flashinfer.fused_moe.backends.colonels.runtime")
@@ -180,10 +175,11 @@ def test_the_real_moe_layer_takes_the_colonels_calls(api, monkeypatch, kind):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
     monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())
     pretend(monkeypatch, 90)
-    weights = kind.weights(3, 80, 48)
-    experts, reference = (kind.build(name, weights) for name in ("flashinfer", "reference"))
-    x, routing = random_rows(9, 80), random_routing(9, 3, 3, holes=0.2)
-    assert relative_error(experts(x, routing), reference(x, routing)) < kind.tolerance
+    weights = COLONELS.weights(3, 80, size)
+    experts, reference = (COLONELS.build(name, weights) for name in ("flashinfer", "reference"))
+    for tokens in (2, 9, 30, 60, 300):  # which between them reach each tactic
+        x, routing = random_rows(tokens, 80), random_routing(tokens, 3, 3, holes=0.2)
+        assert relative_error(experts(x, routing), reference(x, routing)) < COLONELS.tolerance
     assert "Colonels" in moekit.explain(experts)
 
 
@@ -202,16 +198,21 @@ def test_the_real_trtllm_functions_pass_the_calls_on(api, monkeypatch, kind):
     assert set(map(id, held_description(experts).repacked.values())) <= set(map(id, arguments))
 
 
-def test_a_warmup_reaches_each_of_flashinfers_buckets(api, monkeypatch):
+@pytest.mark.parametrize(
+    ("kind", "rows", "most"),
+    [(Kind(100, "fp8-block"), 1, kernel.MOST_TOKENS), (COLONELS, 18, 1 << 21)],
+)
+def test_a_warmup_reaches_each_of_flashinfers_buckets(api, monkeypatch, kind, rows, most):
+    """Colonels is given a row for each of a token's 6 routes and 3 slices."""
     double.install(monkeypatch)
-    pretend(monkeypatch, 90)
-    kind = Kind(90, None)
-    backend = FlashInferBackend(held_description(kind.build("flashinfer", kind.weights())))
+    pretend(monkeypatch, kind.architecture)
+    experts = kind.build("flashinfer", kind.weights(4, 256, 384))
+    backend = FlashInferBackend(held_description(experts))
     utils = importlib.import_module("flashinfer.fused_moe.utils")
 
-    def buckets(sizes):
-        return {utils.map_to_hybrid_bucket(size, kernel.MOST_TOKENS) for size in sizes}
+    def buckets(sizes, factor):
+        return {utils.map_to_hybrid_bucket(factor * size, most) for size in sizes}
 
-    sizes = backend.warmup_sizes(9000, 6)
-    assert buckets(sizes) == buckets(range(1, 9001)) and len(sizes) < 100
-    assert buckets(6 * size for size in sizes) == buckets(range(6, 6 * 9001, 6))
+    sizes, chunk = backend.warmup_sizes(9000, 6), range(1, kernel.MOST_TOKENS + 1)
+    assert buckets(sizes, rows) == buckets(chunk, rows) and len(sizes) < 100
+    assert buckets(sizes, max(rows, 6)) == buckets(chunk, max(rows, 6))

@@ -8,7 +8,10 @@ import pytest
 
 @pytest.mark.parametrize(
     "name",
-    ["topk", "permute", "quantize", "portable", "dense", "expert_cache", "new_kernel", "untried"],
+    [
+        *("topk", "permute", "local_routes", "quantize", "portable", "dense", "expert_cache"),
+        *("new_kernel", "untried"),
+    ],
 )
 def test_plain_triton_kernels_pass_in_the_interpreter(name):
     """Triton decides on import whether it interprets, so these tests need their own process."""

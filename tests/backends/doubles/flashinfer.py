@@ -208,37 +208,41 @@ RECORDS = {
     for name in (
         *("MoEConfig", "RoutingConfig", "QuantConfig", "ExpertConfig", "ExecutionConfig"),
         *("BackendOptions", "MoEActivationPack", "MoEWeightPack"),
-        *("ColonelsBf16Config", "ColonelsTactic"),
+        "ColonelsTactic",
     )
 } | {"ColonelsFp8BlockConfig": record("ColonelsFp8BlockConfig", "ColonelsBf16Config")}
 
 
-def colonels(ids, weights, x, x_scale, view):
-    """`x_scale` is `[groups, tokens]`, or None for bf16."""
-    first, second, is_fp8 = view["w1"], view["w2"], x_scale is not None
+def summed_in_bf16(rows, matrix):
+    """Colonels' first GEMM, which rounds its accumulators after each 128 columns."""
+    pieces = zip(rows.split(128, 1), matrix.split(128, 1), strict=True)
+    return sum((left @ right.T).bfloat16() for left, right in pieces).float()
+
+
+def colonels(ids, weights, x, x_scale, view, tile):
+    """`x_scale` is `[groups, tokens]`, and `tile` the rows of the first matrix in one tile."""
+    first, second = view["w1"], view["w2"]
     experts, hidden, size = second.shape
-    gated = first.shape[1] == 2 * size
-    assert hidden % (256 if is_fp8 else 128) == first.shape[1] % 256 == 0 and (gated or not is_fp8)
-    require(x, E4M3 if is_fp8 else torch.bfloat16, len(x), hidden)
-    require(first, x.dtype, experts, size * (1 + gated), hidden)
-    require(second, x.dtype, experts, hidden, size)
+    assert hidden % 256 == 2 * size % tile == 0 and experts <= 2048
+    additions = ids.shape[1] * 2 * size // tile
+    assert additions <= 2, "the order of the atomic additions would change the bits"
+    require(x, E4M3, len(x), hidden)
+    require(first, E4M3, experts, 2 * size, hidden)
+    require(second, E4M3, experts, hidden, size)
+    require(view["w1_scale"], torch.float32, experts, size // 64, hidden // 128)
+    require(view["w2_scale"], torch.float32, experts, hidden // 128, size // 128)
     channel = torch.arange(size)
     gate_rows = channel // 8 * 16 + channel % 8
 
     def run_expert(expert, rows):
-        matrix, down = first[expert].float(), second[expert].float()
-        if not gated:
-            return (rows @ matrix.T).relu().square().bfloat16().float() @ down.T
-        gate, up = matrix[gate_rows], matrix[gate_rows + 8]
-        if is_fp8:
-            scales = view["w1_scale"][expert]
-            gate, up = block_values(gate, scales[0::2]), block_values(up, scales[1::2])
-            down = block_values(down, view["w2_scale"][expert])
-        values = functional.silu(rows @ gate.T) * (rows @ up.T)
-        return (to_fp8_groups(values) if is_fp8 else values.bfloat16().float()) @ down.T
+        matrix, scales = first[expert].float(), view["w1_scale"][expert]
+        gate = block_values(matrix[gate_rows], scales[0::2])
+        up = block_values(matrix[gate_rows + 8], scales[1::2])
+        values = functional.silu(summed_in_bf16(rows, gate)) * summed_in_bf16(rows, up)
+        values = to_fp8_groups(values.bfloat16().float())
+        return values @ block_values(second[expert], view["w2_scale"][expert]).T
 
-    rows = group_values(x, x_scale) if is_fp8 else x.float()
-    return summed("colonels", ids, weights, rows, experts, hidden, run_expert)
+    return summed("colonels", ids, weights, group_values(x, x_scale), experts, hidden, run_expert)
 
 
 class MoELayer:
@@ -249,13 +253,44 @@ class MoELayer:
     @real
     def __call__(self, call):
         rows, config = call.act_pack, self.config
-        key = {"BF16": "colonels_bf16", "DeepSeekFp8": "colonels_fp8_block"}[config.quant.weight]
-        view = call.weight_pack.native_views[key]
-        assert view["activation"] == config.activation
+        view = call.weight_pack.native_views["colonels_fp8_block"]
+        assert view["activation"] == config.activation == "SwiGLU"
+        assert config.quant.weight == config.quant.activation == "DeepSeekFp8"
+        assert len(view["w2"]) == config.routing.num_experts
+        assert view["w2"].shape[2] == config.experts.intermediate_size
         assert rows.topk_ids.shape[1] == config.routing.top_k <= config.routing.num_experts
         assert len(rows.topk_ids) <= config.execution.tune_max_num_tokens
-        operands = rows.hidden_states_q, rows.hidden_states_scale, view
+        # Any of the tactics may be the one that runs.
+        tile = min(one.block_n * one.warp_n for one in config.backend.candidates[0].tactics)
+        operands = rows.hidden_states_q, rows.hidden_states_scale, view, tile
         return colonels(rows.topk_ids, rows.topk_weights, *operands)
+
+
+@real
+def cute_dsl_fused_moe_bf16(call):
+    (experts, hidden, size), x = call.w2_weight.shape, call.x
+    gated = {3: True, 6: False}[call.activation_type]
+    assert hidden % 8 == size % (32 if gated else 8) == 0 and x.data_ptr() % 16 == 0
+    assert not call.use_fused_finalize, "the order of the atomic additions would change the bits"
+    assert call.num_local_experts == experts <= call.num_experts
+    assert call.top_k == call.token_selected_experts.shape[1]
+    block_m, (up_tile, _), (down_tile, _, _) = call.tactic
+    assert block_m == up_tile[0] == down_tile[0] and down_tile[1] <= 2 * block_m
+    require(x, torch.bfloat16, len(x), hidden)
+    require(call.w1_weight, torch.bfloat16, experts, size * (1 + gated), hidden)
+    require(call.w2_weight, torch.bfloat16, experts, hidden, size)
+    up_rows = torch.arange(size) // 32 * 64 + torch.arange(size) % 32
+
+    def run_expert(expert, rows):
+        first = rows @ call.w1_weight[expert].float().T
+        if gated:
+            values = first[:, up_rows] * functional.silu(first[:, up_rows + 32])
+        else:
+            values = first.relu().square()
+        return values.bfloat16().float() @ call.w2_weight[expert].float().T
+
+    routes = call.token_selected_experts, call.token_final_scales
+    return summed("cute-dsl", *routes, x.float(), experts, hidden, run_expert)
 
 
 def install(monkeypatch):
@@ -263,9 +298,9 @@ def install(monkeypatch):
         **RECORDS,
         **{name: one for name, one in globals().items() if name.startswith("trtllm_")},
         MoELayer=MoELayer,
-        QuantFormat={name: name for name in ("BF16", "DeepSeekFp8")},
+        cute_dsl_fused_moe_bf16=cute_dsl_fused_moe_bf16,
+        QuantFormat={"DeepSeekFp8": "DeepSeekFp8"},
         SwiGLU=lambda: "SwiGLU",
-        ReLU2=lambda: "ReLU2",
     )
     gemm = SimpleNamespace(grouped_gemm_nt_masked=grouped_gemm_nt_masked)
     for name, module in {"fused_moe": fused_moe, "gemm": gemm, "tllm_enums": ENUMS}.items():

@@ -32,11 +32,12 @@ USED = {
             *("flashinfer/moe_ep/", "flashinfer/comm/abstractions.py"),
             *(f"flashinfer/fused_moe/{name}.py" for name in ("api", "core", "layer")),
             "flashinfer/fused_moe/backends/colonels/tactics.py",
+            "flashinfer/fused_moe/cute_dsl/sm90_fused_moe.py",
             "flashinfer/gemm/kernels/grouped_gemm_masked_wrapper.py",
         ),
         {
             "": "trtllm_fp8_per_tensor_scale_routed_moe trtllm_fp8_block_scale_routed_moe "
-            "trtllm_fp4_block_scale_routed_moe grouped_gemm_nt_masked",
+            "trtllm_fp4_block_scale_routed_moe grouped_gemm_nt_masked cute_dsl_fused_moe_bf16",
             "MoELayer": "__init__ __call__",
             **dict.fromkeys(("MoEConfig", "RoutingConfig", "QuantConfig"), "__init__"),
             **dict.fromkeys(("ExpertConfig", "ExecutionConfig", "BackendOptions"), "__init__"),

@@ -5,16 +5,15 @@ import torch
 from moekit.activation import Activation
 from moekit.backends.chunks import in_chunks, tokens_per_chunk
 from moekit.backends.elementwise import quantize_on_device
-from moekit.backends.flashinfer import colonels, library, masked, trtllm
+from moekit.backends.flashinfer import colonels, cute_dsl, library, masked, trtllm
 from moekit.backends.flashinfer.kernel import (
     LARGEST_TOP_K,
-    MOST_EXPERTS,
     MOST_TOKENS,
     Kernel,
     PaddedRows,
-    bucket,
 )
 from moekit.backends.flashinfer.layout import FusedLayout, pad
+from moekit.backends.flashinfer.routes import local_routes
 from moekit.backends.interface import Backend, Description, Rows
 from moekit.backends.repacking import WeightLayout
 from moekit.backends.triton.availability import on_device
@@ -22,13 +21,13 @@ from moekit.errors import MoEError
 from moekit.formats.format import Format
 from moekit.formats.tensors import has_tensor_scale
 from moekit.formats.weights import Weight, format_name, format_of
-from moekit.routing import Routing, merge_repeats
+from moekit.routing import Routing
 
 KERNELS: tuple[type[Kernel], ...] = (
     trtllm.TrtLlmFp8Tensor,
     trtllm.TrtLlmFp8Block,
     masked.Nvfp4WithSlabs,
-    colonels.ColonelsBf16,
+    cute_dsl.CuteDslBf16,
     colonels.ColonelsFp8Block,
 )
 # For `workspace_bytes`: the tallest tile that an expert's rows are padded to, and room for the
@@ -52,6 +51,7 @@ class FlashInferBackend(Backend):
         return (
             _why_unsuited(description, kernel)
             or _why_other_quantization(description, kernel)
+            or kernel.declines(description)
             or library.why_missing(kernel.functions)
         )
 
@@ -64,6 +64,8 @@ class FlashInferBackend(Backend):
         if isinstance(kernel, masked.Nvfp4WithSlabs) and kernel.takes_slabs(routing):
             with on_device(x.device):
                 return self._cropped(kernel.run_slabs(self._padded(x), routing), x.dtype)
+        if top_k > LARGEST_TOP_K:
+            return in_chunks(self._sum_of_routes, x, routing, self._routes_chunk(top_k))
         return in_chunks(self._sum, x, routing, self._chunk(top_k))
 
     def routes(self, x: Rows, routing: Routing) -> torch.Tensor:
@@ -72,51 +74,49 @@ class FlashInferBackend(Backend):
     def workspace_bytes(self, tokens: int, top_k: int) -> int:
         if top_k > 1:  # or the rows may be slabs, which are not cut into chunks
             tokens = min(tokens, self._chunk(top_k))
-        padding = _TALLEST_TILE * self.description.local_experts
-        return _FIXED_BYTES + (tokens * top_k + padding) * self._route_bytes()
+        apart = min(tokens, self._routes_chunk(top_k)) * top_k * self._token_bytes(1)
+        padding = _TALLEST_TILE * self.description.local_experts * self._kernel.route_bytes()
+        return _FIXED_BYTES + padding + max(tokens * self._token_bytes(top_k), apart)
 
     def warmup_sizes(self, max_tokens: int, top_k: int) -> list[int]:
-        # `routes` makes a token of each route, so its calls fall into other buckets.
-        most = self._routes_chunk(top_k)
+        # `routes` makes a token of each route, so its calls reach other variants.
+        most, variant = self._routes_chunk(top_k), self._kernel.variant
         sizes = {
-            (bucket(tokens), bucket(min(tokens, most) * top_k)): tokens
+            (variant(tokens, top_k), variant(min(tokens, most) * top_k, 1)): tokens
             for tokens in range(1, min(max_tokens, self._chunk(top_k)) + 1)
         }
         return list(sizes.values())
 
     def describe(self, top_k: int) -> list[str]:
-        hidden, intermediate, _ = self._kernel.sizes
+        hidden, intermediate, *_ = self._kernel.sizes
         return [*self._kernel.describe(), f"weights padded to {hidden} x {intermediate}"]
 
-    def _route_bytes(self) -> int:
-        return 16 * (self._kernel.sizes.hidden + self._kernel.sizes.intermediate)
+    def _token_bytes(self, top_k: int) -> int:
+        # A row is quantized, padded and repeated, and its output is cropped and converted.
+        return 16 * self._kernel.sizes.hidden + top_k * self._kernel.route_bytes()
 
     def _chunk(self, top_k: int) -> int:
-        return min(MOST_TOKENS, tokens_per_chunk(top_k * self._route_bytes()))
+        return min(MOST_TOKENS, tokens_per_chunk(self._token_bytes(top_k)))
 
     def _routes_chunk(self, top_k: int) -> int:
         return max(1, self._chunk(1) // top_k)
 
     def _sum(self, x: Rows, routing: Routing) -> torch.Tensor:
-        ids, weights = self.description.local_ids(routing.ids).int(), routing.weights.float()
-        weights = weights.masked_fill(ids < 0, 0)
-        if ids.shape[1] > LARGEST_TOP_K:
-            return (self.routes(x, routing) * weights[..., None]).sum(1).to(x.dtype)
-        # FlashInfer's sort keeps one route for each token and expert, and drops the others.
-        routing = merge_repeats(Routing(ids, weights))
         return self._launch(self._padded(x), routing, x.dtype)
+
+    def _sum_of_routes(self, x: Rows, routing: Routing) -> torch.Tensor:
+        holes = self.description.local_ids(routing.ids) < 0
+        weights = routing.weights.float().masked_fill(holes, 0)
+        return (self._routes(x, routing) * weights[..., None]).sum(1).to(x.dtype)
 
     def _routes(self, x: Rows, routing: Routing) -> torch.Tensor:
         """The kernels only give sums, so each route is a token of its own, with a weight of 1."""
-        ids, top_k = self.description.local_ids(routing.ids).int(), routing.ids.shape[1]
-        data, block_scale, tensor_scale = self._padded(x)
-        block_scale = None if block_scale is None else block_scale.repeat_interleave(top_k, 0)
-        rows = PaddedRows(data.repeat_interleave(top_k, 0), block_scale, tensor_scale)
+        ids, rows = routing.ids, self._padded(x).repeated(routing.ids.shape[1])
         alone = Routing(ids.reshape(-1, 1), ids.new_ones(ids.numel(), 1, dtype=torch.float32))
         return self._launch(rows, alone, x.dtype).unflatten(0, ids.shape)
 
     def _launch(self, x: PaddedRows, routing: Routing, dtype: torch.dtype) -> torch.Tensor:
-        routing = Routing(routing.ids.contiguous(), routing.weights.contiguous())
+        routing = local_routes(self.description, routing)
         with on_device(x.data.device):
             return self._cropped(self._kernel.run(x, routing), dtype)
 
@@ -178,8 +178,9 @@ def _why_unsuited(layer: Description, kernel: type[Kernel]) -> str | None:
         return "its tiles change with the batch, so it is not batch invariant"
     if layer.hidden_size % 16:
         return "it needs a hidden size that is a multiple of 16"
-    if layer.local_experts > MOST_EXPERTS:
-        return f"it takes at most {MOST_EXPERTS} experts"
+    most = kernel.most_experts // kernel.arrangement.sizes(layer).slices
+    if layer.local_experts > most:
+        return f"its {kernel.name} kernel takes at most {most} experts of this size"
     if not layer.owns_weights:
         return (
             "it repacks the weights, and these are borrowed; load them with moekit, or build the "

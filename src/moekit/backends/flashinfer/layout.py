@@ -5,10 +5,11 @@
     interleave   u0 g0 u1 g1 ...                     here in runs of 1, with up first
     shuffle      0 4 8 ... 28 1 5 ... 29 2 ... 31    within each 32 rows
 
-Down is only padded and shuffled. Scales go through the same steps as the rows that they belong
-to, and NVFP4's are then swizzled into tiles of 128x4.
+Down is padded and shuffled, or cut along its columns into `[experts, slices, rows, columns]`.
+Scales go through the same steps as their weights, and NVFP4's are then swizzled into 128x4 tiles.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -30,25 +31,28 @@ class PaddedSizes(NamedTuple):
     hidden: int  # the columns of gate and up
     intermediate: int
     output: int  # the rows of down
+    slices: int  # of the intermediate size
 
 
 @dataclass(frozen=True)
 class Arrangement:
-    """What a kernel asks of its weights. Any size without a field here is a multiple of 128."""
+    """What a kernel asks of its weights."""
 
     order: tuple[str, str] = ("up", "gate")
     run: int | None = 1  # the rows of one before the other's follow; None is all of them
     shuffled: bool = False
     hidden_multiple: int = TILE
+    intermediate_multiple: int = TILE
     output_multiple: int = TILE
-    fused_rows_multiple: int = TILE  # of gate's and up's together
+    widest_slice: int | None = None  # in channels; a slice is the widest that divides the size
 
     def sizes(self, layer: Description) -> PaddedSizes:
-        multiple = max(TILE, self.fused_rows_multiple // (1 if layer.gate is None else 2))
+        intermediate = round_up(layer.intermediate_size, self.intermediate_multiple)
         return PaddedSizes(
             round_up(layer.hidden_size, self.hidden_multiple),
-            round_up(layer.intermediate_size, multiple),
+            intermediate,
             round_up(layer.hidden_size, self.output_multiple),
+            intermediate // math.gcd(intermediate, self.widest_slice or intermediate),
         )
 
 
@@ -89,6 +93,7 @@ class FusedLayout(WeightLayout):
                 pieces = [pad(standard[f"{name}_{part.name}"], shape, part.fill) for name in names]
                 fused = interleave(pieces, self._run(gemm, part))
                 fused = shuffle(fused) if self._arrangement.shuffled else fused
+                fused = slice_columns(fused, self._sizes.slices) if self._sliced(gemm) else fused
                 repacked[f"{gemm}_{part.name}"] = swizzle(fused) if part.swizzled else fused
         return repacked
 
@@ -98,6 +103,7 @@ class FusedLayout(WeightLayout):
             for part in self._parts:
                 fused = repacked[f"{gemm}_{part.name}"]
                 fused = unswizzle(fused, *fused.shape[1:]) if part.swizzled else fused
+                fused = fused.transpose(1, 2).flatten(2) if self._sliced(gemm) else fused
                 fused = unshuffle(fused) if self._arrangement.shuffled else fused
                 pieces = deinterleave(fused, len(names), self._run(gemm, part))
                 for name, piece in zip(names, pieces, strict=True):
@@ -105,13 +111,17 @@ class FusedLayout(WeightLayout):
                     standard[f"{name}_{part.name}"] = piece[:, :rows, :columns]
         return standard
 
+    def _sliced(self, gemm: str) -> bool:
+        """A slice of the first matrix is a range of its rows, so that needs no reordering."""
+        return gemm == "gemm2" and self._sizes.slices > 1
+
     def _padded_shape(self, gemm: str, part: _Part) -> tuple[int, int]:
-        hidden, intermediate, output = self._sizes
+        hidden, intermediate, output, _ = self._sizes
         rows, columns = (intermediate, hidden) if gemm == "gemm1" else (output, intermediate)
         return rows // part.rows, columns // part.columns
 
     def _run(self, gemm: str, part: _Part) -> int:
-        if (run := self._arrangement.run) is None:
+        if (run := self._arrangement.run) is None or gemm == "gemm2":
             return self._padded_shape(gemm, part)[0]
         return -(-run // part.rows)
 
@@ -132,6 +142,10 @@ def interleave(pieces: Sequence[torch.Tensor], run: int) -> torch.Tensor:
 
 def deinterleave(fused: torch.Tensor, count: int, run: int) -> list[torch.Tensor]:
     return [piece.flatten(1, 2) for piece in fused.unflatten(1, (-1, count, run)).unbind(2)]
+
+
+def slice_columns(tensor: torch.Tensor, slices: int) -> torch.Tensor:
+    return tensor.unflatten(2, (slices, -1)).transpose(1, 2).contiguous()
 
 
 def shuffle(tensor: torch.Tensor) -> torch.Tensor:

@@ -19,16 +19,13 @@ class _TrtLlm(Kernel):
 
     def _call(self, x: PaddedRows, routing: Routing, **arguments: Any) -> torch.Tensor:
         enums, top_k = library.module("tllm_enums"), routing.ids.shape[1]
-        activations = enums.ActivationType
         output = x.data.new_empty(len(x.data), self.sizes.output, dtype=torch.bfloat16)
         library.function(self.functions[0])(
             topk_ids=(routing.ids, routing.weights),
             hidden_states=x.data,
             gemm1_weights=self.tensors["gemm1_weight"],
             gemm2_weights=self.tensors["gemm2_weight"],
-            activation_type=int(
-                activations.Relu2 if self.layer.gate is None else activations.Swiglu
-            ),
+            activation_type=self.activation_type(),
             intermediate_size=self.sizes.intermediate,
             num_experts=self.declared_experts(top_k),
             local_expert_offset=0,
@@ -88,7 +85,7 @@ class TrtLlmNvfp4(_TrtLlm):
     def run(self, x: PaddedRows, routing: Routing) -> torch.Tensor:
         before, after, down = _epilogue_scales(self.layer, x)
         unused = ("gemm1_bias", "gemm1_alpha", "gemm1_beta", "gemm1_clamp_limit", "gemm2_bias")
-        hidden, _, output = self.sizes
+        hidden, output = self.sizes.hidden, self.sizes.output
         return self._call(
             x,
             routing,
