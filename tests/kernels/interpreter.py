@@ -38,7 +38,20 @@ def _mend_dot_scaled():
     InterpreterBuilder.create_dot_scaled = dot_scaled
 
 
+def _patch_once_a_launch():
+    """The interpreter patches all of `tl` again for each call of a function, which takes ms."""
+    patch = interpreter._patch_lang
+
+    def if_needed(function):
+        is_moekits = function.__module__.startswith("moekit.")
+        is_patched = not tl.core.is_builtin(tl.load)
+        return interpreter._LangPatchScope() if is_moekits and is_patched else patch(function)
+
+    interpreter._patch_lang = if_needed
+
+
 def mend():
+    _patch_once_a_launch()
     _mend_dot_scaled()
     cast, dot, convert = (
         InterpreterBuilder.cast_impl,
