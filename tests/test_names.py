@@ -22,7 +22,8 @@ def test_only_its_own_files_the_registry_and_version_1_name_a_kernel(kernel):
         rf"""["'.]{kernel}\b|\b{kernel.replace("_", ".")}[ _]?(?:gemm|kernel)""", re.I
     )
     naming = {path for path, text in SOURCES.items() if named.search(text) and "cpu/" not in path}
-    others = {path for path in naming if kernel not in re.split(r"[/.]", path)}
+    words = set(kernel.split("_"))
+    others = {path for path in naming if not words <= set(re.split(r"[/._]", path))}
     assert naming - others
     assert others <= {"backends/triton/variants/__init__.py", "tuning/version_1.py"}
 

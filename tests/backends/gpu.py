@@ -27,6 +27,8 @@ def config_for(kernel, experts, top_k):
         pytest.skip(f"the {kernel} kernel does not run this layer on this GPU")
     if kernel == "portable":
         return KERNELS[kernel].first_config(problem, 32)
+    if kernel == "portable_gemv":
+        return KERNELS[kernel].first_config(problem, 1)
     for power in range(14):
         for space in search_spaces(problem, KERNELS, 2**power):
             if space.start.kernel == kernel:

@@ -84,10 +84,11 @@ def swept_weights(format):
 @pytest.mark.parametrize(
     ("kernel", "format"),
     [
-        ("portable", Format("int8")),
+        *((kernel, Format("int8")) for kernel in ("portable", "portable_gemv")),
         *(
             (kernel, format)
-            for kernel in ("portable", "gemv", "weight_only")  # "persistent" decodes nothing
+            # "persistent" decodes nothing
+            for kernel in ("portable", "portable_gemv", "gemv", "weight_only")
             for format in (*map(Format, PACKED), INT4)
         ),
     ],

@@ -28,6 +28,7 @@ INT4 = Format("int4", group=32, zero_points=True)
     [
         *(("portable", None, "none"), ("portable", INT4, "none")),
         *(("portable", "fp8-block", "fp8-group128"), ("portable", "mxfp4", "mxfp8")),
+        *(("portable_gemv", format, "none") for format in (None, "fp8-block", "mxfp4")),
         *(("gemv", format, "none") for format in (None, "fp8-block", "nvfp4")),
         *(("weight_only", format, "none") for format in ("mxfp4", "nvfp4", INT4)),
         *(("persistent", None, "none"), ("persistent", "fp8-block", "fp8-group128")),
@@ -48,11 +49,11 @@ def test_a_kernel_on_odd_sizes(kernel, format, input_format):
         found = run_with(chosen, experts, x.to(DEVICE), choice)
         assert relative_error(found.cpu(), reference(x, routes)) < 1e-2
 
-    router, tokens = Router(EXPERTS, TOP_K), 1 if kernel == "gemv" else 7
+    router, tokens = Router(EXPERTS, TOP_K), 1 if "gemv" in kernel else 7
     logits = torch.randn(tokens, EXPERTS)
     check(tokens, scores_of(router, logits.to(DEVICE), None), router(logits))
 
-    tokens = 13 if kernel == "gemv" else 401
+    tokens = 13 if "gemv" in kernel else 401
     routes = random_routing(tokens, EXPERTS, TOP_K, holes=0.2)
     check(tokens, Routing(routes.ids.to(DEVICE), routes.weights.to(DEVICE)), routes)
 

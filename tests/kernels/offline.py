@@ -73,6 +73,13 @@ def disassemble(kernel):
     return [(int(address, 16), text) for address, text in lines]
 
 
+def loops_of(code):
+    """The instructions of each."""
+    branches = ((end, re.match(r"BRA.*0x([0-9a-f]+)", text)) for end, text in code)
+    spans = [(int(target[1], 16), end) for end, target in branches if target]
+    return [[text for address, text in code if start <= address <= end] for start, end in spans]
+
+
 def count_spills(code):
     return sum(text.startswith(("STL", "LDL")) for _, text in code)
 
@@ -85,10 +92,7 @@ def count_odd_descriptors(code):
 def count_operand_hazards(code):
     """Writes, in loops, to the left operand's registers of a WGMMA that may still be pending."""
     hazards = 0
-    for end, branch in code:
-        if not (target := re.match(r"BRA.*0x([0-9a-f]+)", branch)):
-            continue
-        body = [text for address, text in code if int(target[1], 16) <= address <= end]
+    for body in loops_of(code):
         committed, current = [], set()
         for text in body * 2:
             if mma := re.match(r"[HQI]GMMA\S+ R\d+, R(\d+)", text):

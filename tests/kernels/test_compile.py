@@ -27,17 +27,22 @@ from tests.support import build, random_weight, random_weights
 
 ZEROS = Format("int4", group=32, zero_points=True)
 GROUPED = {"scoring": "sigmoid", "groups": (4, 2), "selection_bias": torch.zeros(8)}
-# Between them, these reach every branch of the portable kernel and the quantizer.
-PORTABLE = {
+# What a GPU without the Hopper kernels mostly runs.
+FAST = {
     "bf16": {"tokens": 3000, "bias": True, "activation": "situ"},
-    "fp32": {"dtype": torch.float32, "gated": False, "activation": "gelu", "router": GROUPED},
     "fp8 weights": {"format": "fp8-block", "weight_on_input": True},
-    "fp8 both": {"format": "fp8-block", "tokens": 300, "input_format": "fp8-group128"},
+    "fp8 both": {"format": "fp8-block", "tokens": 3000},
+    "mxfp4": {"format": "mxfp4", "tokens": 3000, "activation": Activation("silu", limit=3.0)},
+    "nvfp4 gemv": {"format": "nvfp4", "tokens": 1},
+}
+# With those, these reach every branch of the portable kernels and the quantizer.
+PORTABLE = {
+    "fp32": {"dtype": torch.float32, "gated": False, "activation": "gelu", "router": GROUPED},
     "mx in fp16": {"format": "mxfp4", "dtype": torch.float16, "input_format": "mxfp8"},
     "nvfp4": {"format": "nvfp4", "input_format": "nvfp4", "activation": "swiglu-oai"},
     "int8": {"format": "int8", "input_format": "int8-token", "activation": "gelu-tanh"},
     "int8 in groups": {"format": Format("int8", group=32)},
-    "int4": {"format": ZEROS, "tokens": 300, "activation": Activation("silu", limit=3.0)},
+    "int4": {"format": ZEROS, "tokens": 300},
 }
 GEMV = config("gemv", 1, (2, 2, 1, 4, 4), (8, 1, 2, 4, 2, 2))
 STAGED = config("gemv", 1, (8, 2, 2, 4, 2), (4, 2, 1, 4))
@@ -68,16 +73,16 @@ SM90 = {
 }
 
 
-def kernels_of(architecture, chosen, *, tokens=9, router=None, **arguments):
+def kernels_of(architecture, chosen, *, tokens=9, router=None, hidden=704, **arguments):
     parts = {
         name: arguments.pop(name)
         for name in ("format", "dtype", "gated", "bias")
         if name in arguments
     }
     experts = build(
-        "triton", random_weights(8, 704, 320, **parts), **{"input_format": "auto"} | arguments
+        "triton", random_weights(8, hidden, 320, **parts), **{"input_format": "auto"} | arguments
     )
-    x = torch.zeros(tokens, 704, dtype=parts.get("dtype", torch.bfloat16))
+    x = torch.zeros(tokens, hidden, dtype=parts.get("dtype", torch.bfloat16))
     scores = scores_of(Router(8, 2, **router or {}), torch.zeros(tokens, 8), None)
     with offline.compiling_for(architecture) as kernels:
         backend = TritonBackend(description_of(experts))
@@ -118,6 +123,32 @@ def test_portable_kernels_compile(case, architecture):
     kernels = kernels_of(architecture, None, **PORTABLE[case])
     if architecture == 90:
         assert_sound(kernels)
+
+
+@pytest.mark.parametrize("architecture", offline.SHARED_BYTES)
+@pytest.mark.parametrize("case", FAST)
+def test_a_portable_main_loop_only_copies_decodes_and_multiplies(case, architecture):
+    kernel = "portable_gemv" if "gemv" in case else "portable"
+    # K is long enough that ptxas keeps up's loop, and MXFP4's rows of scales start inside words.
+    kernels = kernels_of(architecture, kernel, hidden=4160, **FAST[case])
+    if architecture == 90:
+        assert_sound(kernels)
+    if architecture == 100:  # whose MMAs read shared memory, and which Triton pipelines otherwise
+        return
+    up = next(one for one in kernels if "portable" in one.name)
+    loop = max(offline.loops_of(offline.disassemble(up)), key=len)
+    kinds = {re.split(r"\W", text)[0] for text in loop}
+    in_fp8 = case == "fp8 both" and architecture >= 89
+    assert kinds & ({"QMMA", "QGMMA"} if in_fp8 else {"HMMA", "HGMMA"})
+    assert any(re.match(r"LDGSTS\S*\.128", text) for text in loop)
+    if architecture != 90:
+        # No load is waited for, nothing returns to shared memory once decoded, and nothing spills.
+        assert not kinds & {"LDG", "STS", "STSM", "LDL", "STL"}
+
+
+def test_decoded_activations_are_not_left_in_a_pending_wgmma():
+    arguments = {"tokens": 3000, "input_format": "mxfp8", **UNGATED}
+    assert_sound(kernels_of(90, None, hidden=4160, **arguments))
 
 
 @NEEDS_DOT_SCALED

@@ -122,7 +122,8 @@ def test_without_a_private_name_of_gluon_the_next_kernel_runs(
     layer, call = make_call(*((9, "mxfp8") if name == "_keep_alive" else (1, None)), hidden=192)
     with pytest.warns(UserWarning, match="this Triton cannot build .*has no attribute"):
         call()
-    assert "_portable_gemm" in twice(call, launches)
+    fallback = "_portable_gemm" if name == "_keep_alive" else "_portable_gemv_up"
+    assert fallback in twice(call, launches)
     assert "does not build" in explain(layer)
 
 
@@ -135,7 +136,7 @@ def test_a_kernel_that_does_not_build_is_given_up_for_that_variant_alone(launche
     with monkeypatch.context() as patches, pytest.warns(UserWarning, match="any other words"):
         patches.setattr(sm90.device_code("gemv")._gemv_up, "warmup", fail)
         broken()
-    assert "_portable_gemm" in twice(broken, launches)
+    assert "_portable_gemv_up" in twice(broken, launches)
     assert twice(other, launches) == ["_gemv_up", "_gemv_down"]
 
 

@@ -4,10 +4,12 @@ import torch
 import moekit
 from moekit import Activation, Format, MoE, Router, Routing
 from moekit.backends import chunks
-from tests.kernels.support import config, error_of, tokens_of
+from moekit.tuning.records import Gpu
+from tests.kernels.support import config, error_of, run_with, tokens_of
 from tests.support import WEIGHT_FORMATS, build, random_routing, random_weights, relative_error
 
 BOUNDS = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 2e-5}
+ZEROS = Format("int4", group=32, zero_points=True)
 ACTIVATIONS = [
     *("silu", "gelu", "gelu-tanh", "relu2", "swiglu-oai", "situ"),
     *(Activation(kind, limit=0.5) for kind in ("silu", "swiglu-oai", "swiglu-step", "situ")),
@@ -33,6 +35,63 @@ def test_every_weight_format(format, dtype, hidden, device):
     weights = random_weights(2, hidden, 144, format=format, dtype=dtype, device=device)
     chosen = config("portable", 16, (64, 128, 2, 4))
     assert error_of(weights, *inputs(5, hidden, device, dtype, experts=2), chosen) < BOUNDS[dtype]
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype"),
+    [
+        *((format, torch.bfloat16) for format in ("fp8-channel", "mxfp4", "nvfp4", "mxfp8")),
+        *((format, torch.float16) for format in (Format("int8", group=32), ZEROS)),
+    ],
+    ids=str,
+)
+def test_both_gemms_in_planes(format, dtype, device):
+    """Rows of scales start inside words, and K ends inside a step."""
+    weights = random_weights(1, 96, 32, format=format, dtype=dtype, bias=True, device=device)
+    x = tokens_of(3, 96, device, dtype)
+    chosen = config("portable", 8, (32, 64, 2, 2), (128, 32, 2, 2))
+    assert error_of(weights, x, random_routing(3, 1, 1, device=device), chosen) < BOUNDS[dtype]
+
+
+@pytest.mark.parametrize(
+    ("format", "top_k", "on_input"),
+    [(None, 9, False), ("fp8-block", 1, True), (ZEROS, 3, False)],
+    ids=str,
+)
+def test_the_gemv(format, top_k, on_input, device):
+    weights = random_weights(3, 64, 32, format=format, bias=True, device=device)
+    expert_map = torch.tensor([2, -1, 0, 1, *[-1] * 6], device=device)
+    ids = torch.tensor([[0, 1, 3, -1, 4, 5, 6, 7, 2], [2, -1, 4, 5, 6, 7, 8, 9, 1]], device=device)
+    routing = Routing(ids[:, :top_k], torch.rand(2, top_k, device=device))
+    chosen = config("portable_gemv", 1, (16, 64, 2, 4))
+    arguments = {"expert_map": expert_map, "weight_on_input": on_input}
+    assert error_of(weights, tokens_of(2, 64, device), routing, chosen, **arguments) < 1e-2
+
+
+def test_a_block_of_256_rows_is_promoted_in_halves(device):
+    weights = random_weights(1, 160, 32, format="fp8-block", device=device)
+    chosen = config("portable", 64, (32, 128, 2, 4), (256, 128, 2, 8))
+    x, routing = tokens_of(3, 160, device), random_routing(3, 1, 1, device=device)
+    assert error_of(weights, x, routing, chosen, input_format="fp8-group128") < 1e-2
+
+
+@pytest.mark.parametrize("rows", ["fp8-group128", "mxfp8"])
+def test_the_up_gemm_quantizes_its_output(rows, device, monkeypatch):
+    if device == "cpu":
+        ada = Gpu("interpreted", 89, 1, 99 << 10)
+        monkeypatch.setattr("moekit.backends.triton.backend.gpu_of", lambda device: ada)
+    weights = random_weights(1, 64, 160, format="fp8-block", device=device)
+    x = moekit.quantize_rows(tokens_of(5, 64, device), rows)
+    routing, experts = (
+        random_routing(5, 1, 1, device=device),
+        build("triton", weights, input_format="auto"),
+    )
+    in_epilogue, apart = (
+        run_with(config("portable", 64, (block_n, 64, 2, 4), (64, 128, 2, 4)), experts, x, routing)
+        for block_n in (128, 64)
+    )
+    assert relative_error(in_epilogue, apart) < 1e-2
+    assert 1e-2 < relative_error(in_epilogue, build("reference", weights)(x, routing)) < 6e-2
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=str)

@@ -27,7 +27,7 @@ def decode_e4m3(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _decode_e2m1(codes: tl.tensor) -> tl.tensor:
+def decode_e2m1(codes: tl.tensor) -> tl.tensor:
     half = ((codes & 7) << 9 | (codes & 8) << 12).to(tl.uint16).to(tl.float16, bitcast=True)
     return half.to(tl.float32) * 16384.0
 
@@ -83,15 +83,12 @@ def load_tile(
     """
     layout: tl.constexpr = matrix.layout
     packing: tl.constexpr = 2 if layout.nibbles else 1
-    start = tl.multiple_of(start, span)
-    place = (
-        tl.multiple_of(start // packing, span // packing) + tl.arange(0, span // packing)[None, :]
-    )
+    place = start // span * (span // packing) + tl.arange(0, span // packing)[None, :]
     inside = live & _within(place, (layout.columns + packing - 1) // packing, whole)
     values = tl.load(address(matrix, "data", expert, row, place), inside, 0.0)
     if layout.nibbles:
         values = tl.interleave(values & 15, values >> 4).to(tl.int32)
-        values = _decode_e2m1(values) if layout.element == "e2m1" else values.to(tl.float32)
+        values = decode_e2m1(values) if layout.element == "e2m1" else values.to(tl.float32)
     elif layout.element == "e4m3" and values.dtype == tl.uint8:
         values = decode_e4m3(values)
     elif layout.element == "e4m3" and dtype == tl.bfloat16 and layout.rows > 0:

@@ -31,6 +31,12 @@ def pdl_wait() -> None:
 
 
 @triton.jit
+def pdl_wait_and_hold() -> None:
+    """The next kernel starts only when every program of this one has ended."""
+    emit_ptx("griddepcontrol.wait; // $0")
+
+
+@triton.jit
 def pdl_launch_dependents() -> None:
     """Without waiting. The next kernel may then rely only on what this one could at its start."""
     emit_ptx("griddepcontrol.launch_dependents; // $0")

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from moekit.kernels.planes import store_planes
 from moekit.kernels.quantize import QuantizeJob, blocks_of, quantize_block
 from moekit.kernels.shuffle import shuffle_block
 
@@ -19,6 +20,7 @@ class Prologue(NamedTuple):
     x: Any = None
     shuffled: Any = None
     width: Any = None  # constexpr
+    planes: Any = None  # constexpr: the shuffle is into this many, and not into Hopper's order
 
     def programs(self) -> int:
         if self.quantize.x is not None:
@@ -35,7 +37,12 @@ def fits(job: QuantizeJob) -> bool:
 
 @triton.jit
 def run_prologue(prologue: Prologue, program: tl.tensor, tokens: tl.tensor) -> None:
-    if prologue.x is not None:
+    if prologue.planes is not None:
+        values = tokens * prologue.width
+        store_planes(
+            prologue.x, prologue.shuffled, program, values, _VALUES, prologue.width, prologue.planes
+        )
+    elif prologue.x is not None:
         shuffle_block(prologue.x, prologue.shuffled, program, tokens * prologue.width, _VALUES)
     elif prologue.quantize.x is not None:
         quantize_block(prologue.quantize, program, tokens, _VALUES)

@@ -77,6 +77,14 @@ def _divide(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
     return quotient
 
 
+@triton.jit
+def quantize_groups(values: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """For an epilogue, from sm_89: `quantize_block`'s E4M3 codes and scales, with a group a row."""
+    largest = largest_magnitude(values)[:, None]
+    scale = tl.div_rn(tl.where(largest < SMALLEST_MAXIMUM, SMALLEST_MAXIMUM, largest), LARGEST_E4M3)
+    return _encode_e4m3(_divide(values, scale), True).to(tl.float8e4nv, bitcast=True), scale
+
+
 class QuantizeJob(NamedTuple):
     """Rows, and where their codes and scales go."""
 

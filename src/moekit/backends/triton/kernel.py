@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from moekit.kernels.prologue import Prologue
     from moekit.kernels.topk import Logits
 
+_INVARIANT_BLOCK_M = 64
+
 
 class CallKind(NamedTuple):
     """All that decides whether a kernel can run a call."""
@@ -89,6 +91,10 @@ class GemmKernel(abc.ABC):
         """Whether FP8 activations pay. A small tile waits for its weights, and gains nothing."""
         return False
 
+    def invariant_config(self, problem: Problem, tokens: int) -> KernelConfig:
+        """For `batch_invariant`: whatever `tokens` is, a row's result has the same bits."""
+        return self.first_config(problem, _INVARIANT_BLOCK_M)
+
     def legal_tiles(self, problem: Problem, block_m: int, *, up: bool) -> list[Any]:
         tiles = dict.fromkeys(self.tiles(problem, block_m, up=up))
         return [tile for tile in tiles if not self._fault(problem, block_m, tile, up)]
@@ -123,7 +129,6 @@ class GroupedKernel(GemmKernel):
     """A grouped GEMM over routes sorted by expert. The pipeline launches it for up and for down."""
 
     first_row: ClassVar[int] = 0  # unused rows that it needs in front of the permutation's
-    quantizes_in_epilogue: ClassVar[bool] = False  # it writes FP8 rows for the down GEMM itself
 
     @abc.abstractmethod
     def launch(self, launcher: "Launcher", pipeline: "Pipeline", gemm: GemmCall) -> None:
@@ -134,6 +139,12 @@ class GroupedKernel(GemmKernel):
     ) -> "Prologue | None":
         """What the permutation's launch should do to the tokens, which are wanted in `format`."""
         return None
+
+    def quantizes_in_epilogue(
+        self, pipeline: "Pipeline", config: KernelConfig, format: Format
+    ) -> bool:
+        """Whether the up GEMM itself writes FP8 rows in `format` for the down GEMM."""
+        return False
 
     def overlaps_gemms(self, config: KernelConfig) -> bool:
         """Whether down tiles can start while up tiles still read the tokens."""

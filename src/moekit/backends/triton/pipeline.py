@@ -105,8 +105,9 @@ class Pipeline:
     def matrix(self, values: Weight | Rows, bias: torch.Tensor | None = None) -> Matrix:
         return as_matrix(values, bias, fp8_type=self.gpu.architecture >= 89)
 
-    def shuffling_prologue(self, x: torch.Tensor) -> Prologue:
-        return Prologue(x=x, shuffled=torch.empty_like(x), width=tl.constexpr(x.shape[1]))
+    def shuffling_prologue(self, x: torch.Tensor, planes: int | None = None) -> Prologue:
+        width, order = tl.constexpr(x.shape[1]), planes and tl.constexpr(planes)
+        return Prologue(x=x, shuffled=torch.empty_like(x), width=width, planes=order)
 
     def quantizing_prologue(self, x: torch.Tensor, format: Format) -> Prologue | None:
         """None where quantizing needs a launch of its own."""
@@ -227,7 +228,7 @@ class Pipeline:
         hidden: Rows
         if format is None:
             hidden = torch.empty(shape, dtype=x.dtype, device=device)
-        elif kernel.quantizes_in_epilogue:
+        elif kernel.quantizes_in_epilogue(self, config, format):
             scale = static
             if scale is None:
                 groups = -(-shape[1] // 128)

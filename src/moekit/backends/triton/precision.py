@@ -16,7 +16,7 @@ ActivationFormats = tuple[Format | None, Format | None]
 
 def compute_bound_formats(layer: Description, gpu: Gpu, dtype: torch.dtype) -> ActivationFormats:
     """For a kernel that gains from FP8 tensor cores."""
-    free = layer.options.input_format == "auto" and not layer.options.batch_invariant
+    free = layer.options.input_format == "auto"
     if not (free and multiplies_fp8(layer) and gpu.architecture >= 89 and dtype.itemsize == 2):
         return (layer.named_input_format,) * 2
     static = layer.down_input_scale is not None and not has_scales_along_k(layer.down)

@@ -14,7 +14,7 @@ from moekit.formats.weights import Weight
 from moekit.tuning import files
 from moekit.tuning.records import KernelConfig, Problem
 
-_INVARIANT_BLOCK_M = 64
+_INVARIANT_TOKENS = tuple(1 << power for power in range(16))
 
 
 class Schedule:
@@ -28,8 +28,9 @@ class Schedule:
         self.unbuildable: dict[KernelConfig, str] = {}
         self._chosen: dict[tuple[int, bool], KernelConfig] = {}
         if call.layer.options.batch_invariant:
-            fixed = KERNELS[self.problem.kernels[-1]].first_config(self.problem, _INVARIANT_BLOCK_M)
-            self.tuned = files.Tuned("one for every batch, as batch_invariant asks", {1: fixed})
+            last = KERNELS[self.problem.kernels[-1]]
+            alike = {one: last.invariant_config(self.problem, one) for one in _INVARIANT_TOKENS}
+            self.tuned = files.Tuned("those that sum alike, as batch_invariant asks", alike)
         else:
             self.tuned = files.find(self.problem, KERNELS)
 
@@ -89,7 +90,8 @@ def step_of(tokens: int) -> int:
 
 def activation_formats(call: CallKind, config: KernelConfig) -> ActivationFormats:
     """What `config` quantizes activations to. Rows that arrive quantized stay as they are."""
-    if KERNELS[config.kernel].is_compute_bound(config):
+    # A batch-invariant layer has one precision, and that is the one which large batches need.
+    if KERNELS[config.kernel].is_compute_bound(config) or call.layer.options.batch_invariant:
         return precision.compute_bound_formats(call.layer, call.gpu, call.dtype)
     return (call.layer.named_input_format,) * 2
 

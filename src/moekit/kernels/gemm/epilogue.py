@@ -9,6 +9,28 @@ from moekit.kernels.gemm.projection import Projection
 
 
 @triton.jit
+def activate(
+    up: tl.tensor,
+    gate: tl.tensor,
+    projection: Projection,
+    expert: tl.tensor,
+    channel: tl.tensor,
+    inside: tl.tensor,
+    factor: tl.tensor,
+) -> tl.tensor:
+    """The outputs of accumulators. `factor` is what their rows of activations still lack."""
+    up *= factor * global_scale(projection.weights, expert)
+    up = add_bias(up, projection.weights, expert, channel, inside)
+    if projection.gated:
+        gate *= factor * global_scale(projection.gate, expert)
+        gate = add_bias(gate, projection.gate, expert, channel, inside)
+        up = gated(gate, up, projection.activation)
+    elif projection.activation is not None:
+        up = curve(up, projection.activation)
+    return up
+
+
+@triton.jit
 def epilogue(
     up: tl.tensor,
     gate: tl.tensor,
@@ -21,12 +43,5 @@ def epilogue(
 ) -> None:
     """Accumulators are `[channels, rows]`. `out` and `live` are `[1, rows]`."""
     inside = channel < projection.weights.layout.rows
-    up *= factor * global_scale(projection.weights, expert)
-    up = add_bias(up, projection.weights, expert, channel, inside)
-    if projection.gated:
-        gate *= factor * global_scale(projection.gate, expert)
-        gate = add_bias(gate, projection.gate, expert, channel, inside)
-        up = gated(gate, up, projection.activation)
-    elif projection.activation is not None:
-        up = curve(up, projection.activation)
-    tl.store(out + channel, up, live & inside)
+    values = activate(up, gate, projection, expert, channel, inside, factor)
+    tl.store(out + channel, values, live & inside)

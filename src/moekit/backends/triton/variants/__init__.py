@@ -5,6 +5,7 @@ from moekit.backends.triton.variants.block_scaled import BlockScaledKernel
 from moekit.backends.triton.variants.gemv import GemvKernel
 from moekit.backends.triton.variants.persistent import PersistentKernel
 from moekit.backends.triton.variants.portable import PortableKernel
+from moekit.backends.triton.variants.portable_gemv import PortableGemvKernel
 from moekit.backends.triton.variants.weight_only import WeightOnlyKernel
 
 # In the order of preference: a batch gets the first that has a default for it.
@@ -15,6 +16,7 @@ KERNELS: dict[str, GemmKernel] = {
         PersistentKernel(),
         WeightOnlyKernel(),
         BlockScaledKernel(),
+        PortableGemvKernel(),
         PortableKernel(),
     )
 }

@@ -32,7 +32,6 @@ class PersistentKernel(GroupedKernel):
     name = "persistent"
     has_run_on = (HOPPER,)
     first_row = 64  # which keeps the coordinates of its ragged TMA maps from going negative
-    quantizes_in_epilogue = True
     choices: ClassVar = {
         "block_m": (128, 192),
         "block_n": (256,),
@@ -105,6 +104,11 @@ class PersistentKernel(GroupedKernel):
         self, pipeline: "Pipeline", x: torch.Tensor, format: Format | None
     ) -> "Prologue | None":
         return None if format is None else pipeline.quantizing_prologue(x, format)
+
+    def quantizes_in_epilogue(
+        self, pipeline: "Pipeline", config: KernelConfig, format: Format
+    ) -> bool:
+        return True
 
     def overlaps_gemms(self, config: KernelConfig) -> bool:
         return True

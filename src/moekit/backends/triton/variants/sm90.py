@@ -24,7 +24,7 @@ def why_unsuited(kernel: str, call: CallKind) -> str | None:
         return "it needs 16-bit activations"
     if call.layer.options.batch_invariant:
         return "it is not batch invariant"
-    if not all(map(_in_vectors, weights_of(call.layer))):
+    if not all(map(in_vectors, weights_of(call.layer))):
         return "it needs rows of weights in whole, aligned runs of 16 bytes"
     return _why_no_import(kernel)
 
@@ -64,7 +64,7 @@ def in_words(groups: torch.Tensor | None, count: int) -> bool:
     return in_order and size <= 4 and all(start % size == 0 for start in starts)
 
 
-def _in_vectors(weight: Weight) -> bool:
+def in_vectors(weight: Weight) -> bool:
     data = weight.data if isinstance(weight, QuantizedWeight) else weight
     sizes = (*data.stride()[:2], weight.shape[2] * weight_bits(weight) / 8 / data.element_size())
     aligned = all(size > 0 and size * data.element_size() % 16 == 0 for size in sizes)
