@@ -19,7 +19,7 @@ from moekit.routing import Routing
 
 # The most rows of a call. The workspace ceiling keeps a chunk under this.
 _MOST_ROWS = 1 << 21
-# The first GEMM accumulates in bf16, so its error grows with the hidden size. At 7168 it passes
+# The first GEMM accumulates in bf16, so its error grows with the hidden size. At 7168 it exceeds
 # the bound for a named `input_format`, and is still well within that for "auto".
 _WIDEST_NAMED = 4096
 
