@@ -24,7 +24,7 @@ _MOST_ROWS = 1 << 21
 _WIDEST_NAMED = 4096
 
 
-class Tactic(NamedTuple):
+class _Tactic(NamedTuple):
     """With 8 warps, a tile has `4 * block_n` channels."""
 
     block_m: int
@@ -58,7 +58,7 @@ class ColonelsFp8Block(Kernel):
             native_views={"colonels_fp8_block": {**view, "activation": self._api.SwiGLU()}}
         )
         self._slice_ids = torch.arange(self.sizes.slices, dtype=torch.int32, device=layer.device)
-        self._runners: dict[Tactic, Any] = {}
+        self._runners: dict[_Tactic, Any] = {}
 
     @classmethod
     def declines(cls, layer: Description) -> str | None:
@@ -99,16 +99,16 @@ class ColonelsFp8Block(Kernel):
         outputs = self._runners[tactic](rows, self._weights)
         return outputs if len(outputs) == tokens else outputs.unflatten(0, (tokens, -1)).sum(1)
 
-    def _tactic(self, rows: int) -> Tactic:
+    def _tactic(self, rows: int) -> _Tactic:
         """By an expert's rows, from timings of the standard cells on an H200."""
         load = rows / (self.layer.global_experts * self.sizes.slices)
         if load <= 2:
-            return Tactic(16, 64, 3) if self._width == 512 else Tactic(8, 32, 5)
+            return _Tactic(16, 64, 3) if self._width == 512 else _Tactic(8, 32, 5)
         if self._width == 128:
-            return Tactic(32, 32, 4) if load <= 16 else Tactic(64, 32, 4)
-        return Tactic(32, 64, 3) if load <= 16 else Tactic(64, 64, 2)
+            return _Tactic(32, 32, 4) if load <= 16 else _Tactic(64, 32, 4)
+        return _Tactic(32, 64, 3) if load <= 16 else _Tactic(64, 64, 2)
 
-    def _runner(self, tactic: Tactic) -> Any:
+    def _runner(self, tactic: _Tactic) -> Any:
         """FlashInfer runs the first tactic that fits in shared memory, and compiles no other."""
         api, format = self._api, self._api.QuantFormat["DeepSeekFp8"]
         tactics = tuple(
