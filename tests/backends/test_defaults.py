@@ -6,7 +6,7 @@ from moekit.backends.triton.schedule import Schedule
 from moekit.backends.triton.variants import KERNELS
 from moekit.measuring.workloads import SHAPES, Shape
 from moekit.tuning.search import search_spaces
-from tests.tuning.problems import GPUS, call
+from tests.tuning.problems import GPUS, H100, call
 
 ODD = [Shape(1, 1, 64, 64), Shape(3, 2, 72, 40), Shape(5, 3, 704, 320), Shape(900, 40, 192, 448)]
 COUNTS = [1, 2, 3, 8, 24, 64, 200, 1000, 4096, 131072]
@@ -18,11 +18,17 @@ def untuned(*arguments):
     return schedule
 
 
-@pytest.mark.parametrize("format", ["bf16", "fp32", "fp8-block", "mxfp8", "nvfp4", "int8"])
-def test_defaults_and_candidates_are_legal(format):
+@pytest.mark.parametrize(
+    ("format", "input_format"),
+    [
+        *((format, "auto") for format in ("bf16", "fp32", "fp8-block", "mxfp8", "nvfp4", "int8")),
+        *(("int4", "fp8-token"), ("mxfp4", "fp8-group128")),
+    ],
+)
+def test_defaults_and_candidates_are_legal(format, input_format):
     for shape in [SHAPES["gpt-oss-120b"], SHAPES["deepseek-v3-tp8"], *ODD]:
         for gpu in GPUS:
-            schedule = untuned(shape, format, gpu)
+            schedule = untuned(shape, format, gpu, input_format)
             of = schedule.problem
             for tokens in COUNTS:
                 spaces = search_spaces(of, KERNELS, tokens)
@@ -57,3 +63,19 @@ def test_a_few_tokens_are_grouped_only_if_their_experts_are_large(intermediate, 
 def test_quantized_models_off_the_grid_stay_on_hoppers_kernels(shape, format):
     schedule = untuned(shape, format)
     assert "portable" not in {schedule.config(tokens).kernel for tokens in COUNTS}
+
+
+@pytest.mark.parametrize(
+    ("format", "input_format", "kernel"),
+    [
+        *(("int4", "fp8-token", "w4a8"), ("mxfp4", "fp8-group128", "w4a8")),
+        *(("nvfp4", "fp8-token", "portable"), ("mxfp4", "fp8-group32", "portable")),
+    ],
+)
+def test_which_4_bit_layers_get_the_fp8_tensor_cores(format, input_format, kernel):
+    schedule = untuned("gpt-oss-120b", format, H100, input_format)
+    assert {schedule.config(tokens).kernel for tokens in COUNTS[5:]} == {kernel}
+
+
+def test_4_bit_weights_get_fp8_activations_only_by_name():
+    assert "w4a8" not in untuned("qwen3-30b", "int4").problem.kernels

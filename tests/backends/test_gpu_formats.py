@@ -91,12 +91,15 @@ def swept_weights(format):
             for kernel in ("portable", "portable_gemv", "gemv", "weight_only")
             for format in (*map(Format, PACKED), INT4)
         ),
+        *(("w4a8", format) for format in (Format("mxfp4"), Format("int4", group=32), INT4)),
     ],
     ids=str,
 )
 def test_a_decoder_is_exact_for_every_code_and_finite_scale(kernel, format):
     weights = swept_weights(format)
-    experts = build("triton", weights)
+    # With these scales, every activation's code is zero or one.
+    in_fp8 = {"input_format": "fp8-tensor", "input_scale": 1 / OPEN, "down_input_scale": 1.0}
+    experts = build("triton", weights, **in_fp8 if kernel == "w4a8" else {})
     # Each token reads one column of one expert's `down`.
     x = (torch.eye(SIDE, device=DEVICE) / OPEN).bfloat16().repeat(EXPERTS, 1)
     ids = torch.arange(EXPERTS, device=DEVICE).int().repeat_interleave(SIDE)[:, None]

@@ -31,6 +31,7 @@ INT4 = Format("int4", group=32, zero_points=True)
         *(("portable_gemv", format, "none") for format in (None, "fp8-block", "mxfp4")),
         *(("gemv", format, "none") for format in (None, "fp8-block", "nvfp4")),
         *(("weight_only", format, "none") for format in ("mxfp4", "nvfp4", INT4)),
+        *(("w4a8", "mxfp4", "fp8-token"), ("w4a8", INT4, "fp8-group128")),
         *(("persistent", None, "none"), ("persistent", "fp8-block", "fp8-group128")),
     ],
     ids=str,

@@ -17,6 +17,7 @@ from moekit.backends.triton.variants.block_scaled import NATIVE_PAIRS
 from moekit.experts import description_of
 from moekit.formats.weights import select_experts
 from moekit.kernels import cache_key, elementwise, expert_cache, pdl
+from moekit.kernels.gemm.sm90.barriers import drop_marked_barriers
 from moekit.kernels.launcher import Launcher
 from moekit.kernels.operands import as_matrix
 from moekit.router import scores_of
@@ -48,6 +49,8 @@ GEMV = config("gemv", 1, (2, 2, 1, 4, 4), (8, 1, 2, 4, 2, 2))
 STAGED = config("gemv", 1, (8, 2, 2, 4, 2), (4, 2, 1, 4))
 SMALL_M = config("weight_only", 8, (64, 128, 3, 4, 1, 2), (128, 128, 2, 4, 4))
 LARGE_M = config("weight_only", 144, (128, 64, 4, 4, 1, 4), (128, 64, 5, 8, 4))
+BOTH_FORMS = config("w4a8", 64, (256, 128, 6, 8, 1, 2), (128, 128, 3, 8, 1, 2, 128))
+SPECIALIZED = config("w4a8", 128, (256, 128, 4, 8, 1, 2))
 TWO_CONSUMERS = config("persistent", 128, (256, 128, 4, 4, 1, 1, 0, 2), (256, 128, 3, 4, 1, 2))
 THREE_CONSUMERS = config("persistent", 192, (256, 128, 3, 4, 1, 1, 0, 2), (256, 128, 3, 4))
 STATIC = {"input_format": "fp8-tensor", "input_scale": 0.1, "down_input_scale": 0.1}
@@ -220,6 +223,23 @@ def test_sm90_kernels_compile_to_sound_machine_code(case):
 
 
 @pytest.mark.parametrize(
+    ("chosen", "format", "input_format", "weights"),
+    [
+        (BOTH_FORMS, "mxfp4", "fp8-token", "E5M2"),
+        (SPECIALIZED, Format("int4", zero_points=True), "fp8-group128", "E4M3"),
+    ],
+    ids=["mxfp4", "int4"],
+)
+def test_sm90_multiplies_4_bit_weights_in_fp8(chosen, format, input_format, weights):
+    kernels = kernels_of(90, chosen, format=format, input_format=input_format)
+    gemms = [one for one in kernels if "gemm" in one.name]
+    assert_sound(gemms)
+    for kernel in gemms:
+        mmas = [text.split()[0] for _, text in offline.disassemble(kernel) if "GMMA" in text]
+        assert mmas and all(one.endswith(f"F32.{weights}.E4M3") for one in mmas)
+
+
+@pytest.mark.parametrize(
     ("case", "copies"),
     [
         ("weight-only block", {"first": "cp.async.cg"}),
@@ -232,6 +252,12 @@ def test_marked_copies_get_their_hints(case, copies):
     up = next(one for one in kernels_of(90, chosen, **arguments) if "gemm" in one.name)
     hinted = r"evict_(first|last).*?(cp\.async\.(?:cg|bulk\.tensor))\S*L2::cache_hint"
     assert dict(re.findall(hinted, up.asm["ptx"])) == copies
+
+
+@pytest.mark.parametrize("end", ["// moekit: barriers %r2", "$L__BB0_7:"])
+def test_only_marked_barriers_are_dropped(end):
+    ptx = f"bar.sync 1, 256;\n// moekit: no barriers %r1\nbar.sync 2, 256;\n{end}\nbar.sync 3, 256;"
+    assert re.findall(r"bar\.sync (\d)", drop_marked_barriers(ptx)) == ["1", "3"]
 
 
 def test_a_hosts_compile_hook_does_not_fail_the_launch(monkeypatch):

@@ -6,6 +6,7 @@ from moekit import Format
 from moekit.backends.elementwise import quantize_on_device
 from moekit.kernels.launcher import Launcher
 from moekit.kernels.quantize import quantize_rows
+from moekit.kernels.shuffle import shuffle_rows
 from tests.kernels.support import tokens_of
 
 FORMATS = [
@@ -52,3 +53,18 @@ def test_outside_backends_quantize_strided_rows_with_the_kernel(name, device, mo
     scale = None if name == "fp8-group128" else torch.full((), 0.01, device=device)
     expected = moekit.quantize_rows(x, name, scale=scale).dequantize()
     assert torch.equal(quantize_on_device(x, Format(name), scale).dequantize(), expected)
+
+
+@pytest.mark.parametrize(
+    ("order", "first_eight"),
+    [("consecutive", [0, 1, 2, 3, 16, 17, 18, 19]), ("alternate", [0, 2, 4, 6, 16, 18, 20, 22])],
+)
+def test_codes_are_shuffled_alike_whether_they_are_made_or_given(order, first_eight, device):
+    columns = torch.arange(192, device=device).byte().repeat(3, 1)
+    places = shuffle_rows(Launcher(), columns, order)[0].long()
+    assert places[:8].tolist() == first_eight and torch.equal(places.sort()[0], columns[0].long())
+    x, format = tokens_of(5, 192, device), Format("fp8-group128")
+    found = quantize_rows(Launcher(), x, format, None, x.dtype, order)
+    expected = moekit.quantize_rows(x, format)
+    assert torch.equal(found.data.view(torch.uint8), expected.data.view(torch.uint8)[:, places])
+    assert torch.equal(found.scale, expected.scale)

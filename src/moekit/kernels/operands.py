@@ -37,6 +37,10 @@ class MatrixLayout:
         return self.element in ("e2m1", "int4")
 
     @property
+    def has_zero_points(self) -> bool:
+        return bool(self.zero_strides)
+
+    @property
     def scaled_before(self) -> bool:
         """Whether scales multiply the codes, which is exact for all but INT4's."""
         return self.nibbles or self.scale_type == "ue8m0"

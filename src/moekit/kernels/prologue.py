@@ -7,7 +7,7 @@ import triton.language as tl
 
 from moekit.kernels.planes import store_planes
 from moekit.kernels.quantize import QuantizeJob, blocks_of, quantize_block
-from moekit.kernels.shuffle import shuffle_block
+from moekit.kernels.shuffle import PAIRS, shuffle_block
 
 _VALUES = tl.constexpr(8192)  # a program
 
@@ -43,6 +43,7 @@ def run_prologue(prologue: Prologue, program: tl.tensor, tokens: tl.tensor) -> N
             prologue.x, prologue.shuffled, program, values, _VALUES, prologue.width, prologue.planes
         )
     elif prologue.x is not None:
-        shuffle_block(prologue.x, prologue.shuffled, program, tokens * prologue.width, _VALUES)
+        values = tokens * prologue.width
+        shuffle_block(prologue.x, prologue.shuffled, program, values, _VALUES, PAIRS)
     elif prologue.quantize.x is not None:
         quantize_block(prologue.quantize, program, tokens, _VALUES)

@@ -17,6 +17,7 @@ from moekit.kernels.decoders import decode_e4m3, decode_ue8m0
 from moekit.kernels.launcher import Launcher
 from moekit.kernels.operands import dense
 from moekit.kernels.pdl import pdl_wait, supports_pdl
+from moekit.kernels.shuffle import shuffle
 
 SMALLEST_MAXIMUM = tl.constexpr(codec.SMALLEST_MAXIMUM)
 LARGEST_E4M3 = tl.constexpr(E4M3_MAX)
@@ -95,6 +96,7 @@ class QuantizeJob(NamedTuple):
     format: Any  # constexpr
     width: Any  # constexpr
     size: Any  # constexpr: the columns of a group
+    order: Any  # constexpr: of the codes' columns, from `moekit.kernels.shuffle`, or ""
 
 
 @triton.jit
@@ -139,6 +141,8 @@ def quantize_block(job: QuantizeJob, block: tl.tensor, rows: tl.tensor, most: tl
             codes = _encode_int8(values)
         else:
             codes = _encode_e4m3(values, cuda_capability_geq(8, 9))
+    if job.order != "":
+        codes = shuffle(codes, job.order)
     length: tl.constexpr = (width + 1) // 2 if format.element == "e2m1" else width
     tl.store(data + row * length + column, codes, live[:, None] & (column < length))
 
@@ -161,16 +165,19 @@ def quantize_rows(
     format: Format,
     static: torch.Tensor | None,
     dtype: torch.dtype,
+    order: str = "",
 ) -> QuantizedRows:
     """`x` is contiguous, `static` is an fp32 scalar, and `dtype` is the experts' output's."""
-    job = quantize_job(x, format, static)
+    job = quantize_job(x, format, static, order)
     warps = min(16, 4 * -(-job.size.value // _VALUES))
     arguments = (_quantize, blocks_of(job, _VALUES), job, x.shape[0], _VALUES)
     launcher.start(*arguments, num_warps=warps, launch_pdl=supports_pdl(x.device))
     return quantized_rows(job, dtype)
 
 
-def quantize_job(x: torch.Tensor, format: Format, static: torch.Tensor | None) -> QuantizeJob:
+def quantize_job(
+    x: torch.Tensor, format: Format, static: torch.Tensor | None, order: str = ""
+) -> QuantizeJob:
     rows, width = x.shape
     nibbles = format.element == "e2m1"
     if static is None and has_tensor_scale(format):
@@ -185,7 +192,7 @@ def quantize_job(x: torch.Tensor, format: Format, static: torch.Tensor | None) -
     else:
         stored = torch.float32 if format.scale_type == "float" else torch.uint8
         scales = x.new_empty(rows, per_row, dtype=stored)
-    return QuantizeJob(x, static, data, scales, *map(tl.constexpr, (format, width, size)))
+    return QuantizeJob(x, static, data, scales, *map(tl.constexpr, (format, width, size, order)))
 
 
 def quantized_rows(job: QuantizeJob, dtype: torch.dtype) -> QuantizedRows:

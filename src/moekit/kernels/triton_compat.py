@@ -2,7 +2,7 @@
 
 | Private part | For | Without it |
 |---|---|---|
-| `CUDABackend.make_ptx` | L2 hints on copies | Copies get no hints |
+| `CUDABackend.make_ptx` | L2 hints, fewer barriers | Kernels are slower |
 | `jit.serialize_specialization_data` | A host's compile hook | Triton's own serializer runs |
 | `DependenciesFinder._update_hash` | Stable cache keys | Some kernels compile again |
 | A compiled kernel's `run`, `function`, `packed_metadata` | Less host time | Triton launches it |

@@ -146,6 +146,14 @@ class GroupedKernel(GemmKernel):
         """Whether the up GEMM itself writes FP8 rows in `format` for the down GEMM."""
         return False
 
+    def column_order(self, projection: "Projection") -> str:
+        """Which order of `kernels.shuffle` it wants quantized activations in, if any."""
+        return ""
+
+    def unquantized_dtype(self, config: KernelConfig) -> torch.dtype:
+        """Of the up GEMM's outputs, on their way to being quantized by a launch of its own."""
+        return torch.float32
+
     def overlaps_gemms(self, config: KernelConfig) -> bool:
         """Whether down tiles can start while up tiles still read the tokens."""
         return False

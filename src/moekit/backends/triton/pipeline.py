@@ -31,6 +31,7 @@ from moekit.kernels.permutation import Permutation, Routes, Sizes
 from moekit.kernels.permute import ROUTED_TOKENS, permute
 from moekit.kernels.prologue import NO_PROLOGUE, Prologue, fits
 from moekit.kernels.quantize import quantize_job, quantize_rows, quantized_rows
+from moekit.kernels.shuffle import shuffle_rows
 from moekit.routing import Routing, Scores
 from moekit.tuning.records import Gpu, KernelConfig
 
@@ -109,11 +110,13 @@ class Pipeline:
         width, order = tl.constexpr(x.shape[1]), planes and tl.constexpr(planes)
         return Prologue(x=x, shuffled=torch.empty_like(x), width=width, planes=order)
 
-    def quantizing_prologue(self, x: torch.Tensor, format: Format) -> Prologue | None:
+    def quantizing_prologue(
+        self, x: torch.Tensor, format: Format, order: str = ""
+    ) -> Prologue | None:
         """None where quantizing needs a launch of its own."""
         if self._spans_batch(format):
             return None
-        job = quantize_job(x, format, self._input_scale(format))
+        job = quantize_job(x, format, self._input_scale(format), order)
         return Prologue(quantize=job) if fits(job) else None
 
     def _variant(self, config: KernelConfig, dtype: torch.dtype) -> _Variant:
@@ -153,7 +156,13 @@ class Pipeline:
         elif prologue.quantize.x is not None:
             x = quantized_rows(prologue.quantize, x.dtype)
         elif token_format is not None and isinstance(x, torch.Tensor):
-            x = self._quantize_tokens(launcher, x, routes, token_format)
+            x = self._quantize_tokens(
+                launcher, x, routes, token_format, kernel.column_order(self.up)
+            )
+        elif isinstance(x, QuantizedRows) and (order := kernel.column_order(self.up)):
+            x = QuantizedRows(
+                x.format, shuffle_rows(launcher, x.data, order), x.scale, dtype=x.dtype
+            )
 
         rows = kernel.first_row + routes.ids.numel()
         allocate = functools.partial(
@@ -198,12 +207,12 @@ class Pipeline:
         return has_tensor_scale(format) and self.layer.input_scale is None
 
     def _quantize_tokens(
-        self, launcher: Launcher, x: torch.Tensor, routes: Routes, format: Format
+        self, launcher: Launcher, x: torch.Tensor, routes: Routes, format: Format, order: str
     ) -> QuantizedRows:
         if self._spans_batch(format):
             # A row with no route may hold anything, and must not steer a scale that rows share.
             x = x.masked_fill((self.layer.local_ids(routes.ids) < 0).all(1, keepdim=True), 0)
-        return quantize_rows(launcher, x, format, self._input_scale(format), x.dtype)
+        return quantize_rows(launcher, x, format, self._input_scale(format), x.dtype, order)
 
     def _up(
         self,
@@ -238,8 +247,9 @@ class Pipeline:
         else:
             # Rows that holes leave unwritten must not steer a shared scale either.
             allocate = torch.zeros if has_tensor_scale(format) and static is None else torch.empty
-            launch(exact := allocate(shape, dtype=torch.float32, device=device))
-            return quantize_rows(launcher, exact, format, static, x.dtype)
+            launch(exact := allocate(shape, dtype=kernel.unquantized_dtype(config), device=device))
+            order = kernel.column_order(self.down)
+            return quantize_rows(launcher, exact, format, static, x.dtype, order)
         launch(hidden)
         return hidden
 

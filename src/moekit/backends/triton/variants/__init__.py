@@ -6,7 +6,8 @@ from moekit.backends.triton.variants.gemv import GemvKernel
 from moekit.backends.triton.variants.persistent import PersistentKernel
 from moekit.backends.triton.variants.portable import PortableKernel
 from moekit.backends.triton.variants.portable_gemv import PortableGemvKernel
-from moekit.backends.triton.variants.weight_only import WeightOnlyKernel
+from moekit.backends.triton.variants.weight_only.dequantized import WeightOnlyKernel
+from moekit.backends.triton.variants.weight_only.w4a8 import W4A8Kernel
 
 # In the order of preference: a batch gets the first that has a default for it.
 KERNELS: dict[str, GemmKernel] = {
@@ -15,6 +16,7 @@ KERNELS: dict[str, GemmKernel] = {
         GemvKernel(),
         PersistentKernel(),
         WeightOnlyKernel(),
+        W4A8Kernel(),
         BlockScaledKernel(),
         PortableGemvKernel(),
         PortableKernel(),

@@ -48,6 +48,14 @@ def pick_bytes(a: gl.tensor, b: gl.tensor, selector: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def pick_bytes_by(a: gl.tensor, b: gl.tensor, selector: gl.tensor) -> gl.tensor:
+    """As `pick_bytes`, by the low half of each lane's own `selector`."""
+    return gl.inline_asm_elementwise(
+        "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [a, b, selector], gl.int32, True, 1
+    )
+
+
+@gluon.jit
 def _e4m3(a: gl.tensor, b: gl.tensor, j: gl.constexpr) -> gl.tensor:
     return pick_bytes(a, b, 0xC480 + 0x1111 * j) << 4 & 0x87F087F0 - 2**32
 
@@ -127,11 +135,7 @@ def widen_words(
             selector = first[1] + second[1] * 0x10 + 0x40
         else:
             selector = first[1] * 0x11 + second[1] * 0x1100 + 0x5410
-        operands = [first[0], second[0], selector]
-        bits = gl.inline_asm_elementwise(
-            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", operands, gl.int32, True, 1
-        )
-        scales = widen_pair(bits, layout)
+        scales = widen_pair(pick_bytes_by(first[0], second[0], selector), layout)
     else:
         scales = ()
         for which in gl.static_range(2):

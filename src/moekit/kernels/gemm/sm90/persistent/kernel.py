@@ -35,7 +35,7 @@ from moekit.kernels.gemm.sm90.persistent.mma import (
     mma_layout,
     mma_whole_tile,
 )
-from moekit.kernels.gemm.sm90.persistent.ring import (
+from moekit.kernels.gemm.sm90.ring import (
     Ring,
     announce,
     open_ring,

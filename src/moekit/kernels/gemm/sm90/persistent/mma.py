@@ -7,7 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
-from moekit.kernels.gemm.sm90.persistent.ring import Ring, release, view, wait_full
+from moekit.kernels.gemm.sm90.ring import Ring, release, view, wait_full
 from moekit.kernels.triton_compat import reinterpret
 
 

@@ -6,8 +6,13 @@ from triton.experimental.gluon import language as gl
 from moekit.kernels.activation import curve, gated
 from moekit.kernels.decoders import global_scale, load_bias, scale_after
 from moekit.kernels.gemm.projection import Projection, input_weight
-from moekit.kernels.gemm.sm90.dequantize import missing_factor
-from moekit.kernels.gemm.sm90.weight_only.weights import Half, copy_layout, lanes, weight_rows
+from moekit.kernels.gemm.sm90.weight_only.weights import (
+    Half,
+    copy_layout,
+    first_row,
+    lanes,
+    weight_rows,
+)
 from moekit.kernels.permutation import Permutation
 
 
@@ -25,22 +30,36 @@ def row_terms(half: Half, skipped: gl.tensor) -> gl.tuple:
 @gluon.jit
 def _finish(values: gl.tensor, half: Half, terms: gl.tuple, factor: gl.tensor) -> gl.tensor:
     overall, scale, bias = terms
-    values = values * (overall * missing_factor(half.matrix.layout) * scale) * factor
+    values = values * (factor * overall) * scale
     if half.matrix.bias is not None:
         values += bias.to(gl.float32)
     return values
 
 
 @gluon.jit
-def _store(out: gl.tensor, values: gl.tensor, half: Half, at: gl.tuple) -> None:
+def _store(
+    out: gl.tensor, values: gl.tensor, half: Half, at: gl.tuple, staged: gl.constexpr
+) -> None:
     skipped, count = at
     width: gl.constexpr = half.matrix.layout.rows
     values = values.to(out.dtype.element_ty).permute(1, 0)
-    layout: gl.constexpr = copy_layout(values.shape[1], 8, gl.num_warps())
+    across: gl.constexpr = values.shape[1]
+    vector: gl.constexpr = 128 // values.dtype.primitive_bitwidth
+    layout: gl.constexpr = copy_layout(across, vector, gl.num_warps())
     token = gl.arange(0, values.shape[0], gl.SliceLayout(1, layout))[:, None]
-    column = gl.arange(0, values.shape[1], gl.SliceLayout(0, layout))[None, :]
-    column += gl.multiple_of(half.first + skipped, 32)
-    live = (token < count) & (column < width)
+    column = gl.arange(0, across, gl.SliceLayout(0, layout))[None, :]
+    start = gl.multiple_of(half.first + skipped, 32)
+    if across > 64:  # a half that can lie partly past the last row
+        column += gl.multiple_of(first_row(half, skipped), 32)
+        live = (token < count) & (column >= start)
+    else:
+        column += start
+        live = (token < count) & (column < width)
+    if staged and vector == 8:
+        # All at once. A conversion of layouts goes in small rounds, with two barriers each.
+        swizzled: gl.constexpr = gl.SwizzledSharedLayout(8, 1, 8, [1, 0])
+        staging = gl.allocate_shared_memory(values.dtype, values.shape, swizzled, values)
+        values = staging.load(layout)
     gl.store(out + (token * width + column), gl.convert_layout(values, layout), live)
 
 
@@ -53,17 +72,21 @@ def write(
     terms: gl.tuple,
     out: gl.tensor,
     at: gl.tuple,
+    mainloop: gl.constexpr,
 ) -> None:
-    """`at` is the first row of `out`, the number of rows, and the weight rows that were skipped."""
-    first, count, skipped = at
+    """`at` is a piece's scales, its first row of `out`, its rows, and the weight rows skipped."""
+    scales, first, count, skipped = at
     rows: gl.constexpr = acc.shape[0]
     block_m: gl.constexpr = acc.shape[1]
+    staged: gl.constexpr = mainloop.specialized
     acc = acc.reshape(rows // 16, 2, 8, block_m).permute(0, 2, 3, 1)
     above, below = gl.split(acc.reshape(rows // 2, block_m, 2))
     above = gl.convert_layout(above, lanes(2, gl.num_warps()), True)
     below = gl.convert_layout(below, lanes(2, gl.num_warps()), True)
     token = gl.arange(0, block_m, gl.SliceLayout(0, above.type.layout))[None, :]
     factor = input_weight(projection, permutation, first + token, token < count)
+    if mainloop.in_fp8 and not mainloop.token_groups:
+        factor *= scales.load(gl.SliceLayout(0, above.type.layout))[None, :]
     above = _finish(above, halves[0], terms[0], factor)
     below = _finish(below, halves[1], terms[1], factor)
     out += first.to(gl.int64) * projection.weights.layout.rows
@@ -72,5 +95,5 @@ def write(
     else:
         if projection.activation is not None:
             above, below = curve(above, projection.activation), curve(below, projection.activation)
-        _store(out, above, halves[0], (skipped, count))
-    _store(out, below, halves[1], (skipped, count))
+        _store(out, above, halves[0], (skipped, count), staged)
+    _store(out, below, halves[1], (skipped, count), staged)

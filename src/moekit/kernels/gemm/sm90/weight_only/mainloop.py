@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from moekit.kernels.gemm.tile import Tile
 
+SPECIALIZED_BLOCK_N = 256  # the tiles of the persistent, warp-specialized form
+
 
 @dataclass(frozen=True)
 class Mainloop:
@@ -20,4 +22,16 @@ class Mainloop:
     stages: int  # of the activations, which are read only once if `ahead` covers all steps
     slots: int  # of the weights
     max_registers: int | None  # of a thread
-    read_once: bool  # whether the weights leave L2 first
+    read_once: bool = False  # whether the weights leave L2 first
+    in_fp8: bool = False  # whether the activations are, and so the MMAs
+    token_groups: bool = False  # whether their scales change with each step
+    folded: bool = False  # whether the FP8 weights hold their scales, as in `folding`
+
+    @property
+    def specialized(self) -> bool:
+        return self.tile.block_n == SPECIALIZED_BLOCK_N
+
+    @property
+    def promotes(self) -> bool:
+        """Whether FP8 MMAs go to a partial accumulator, which has to be awaited and scaled."""
+        return self.token_groups or not self.folded

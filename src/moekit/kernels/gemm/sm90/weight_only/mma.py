@@ -45,9 +45,16 @@ def _decode(
     return values
 
 
+@gluon.constexpr_function
+def mma_layout(block_m: int, bits: int, warps: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, block_m, 256 // bits])
+
+
 @gluon.jit
-def zeros(block_n: gl.constexpr, block_m: gl.constexpr) -> gl.tensor:
-    mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, block_m, 16])
+def zeros(block_n: gl.constexpr, tokens: gl.shared_memory_descriptor) -> gl.tensor:
+    """The accumulator of a stage's piece of `tokens`."""
+    block_m: gl.constexpr = tokens.shape[0]
+    mma: gl.constexpr = mma_layout(block_m, tokens.dtype.primitive_bitwidth, gl.num_warps())
     return gl.full([block_n, block_m], 0.0, gl.float32, mma)
 
 
@@ -71,7 +78,7 @@ def multiply(
     rows: gl.constexpr = accs[0].shape[0]
     start: gl.constexpr = index * batch
     halves = (runs[start // 4 * 2], runs[start // 4 * 2 + 1])
-    weights = _decode(halves, start % 4 * 2, 2 * batch, 1, layout, x[0].dtype)
+    weights = _decode(halves, start % 4 * 2, 2 * batch, 1, layout, x[0][0].dtype)
     # This only names the registers as an operand; no data moves.
     weights = weights.reshape(rows // 16, 8, 4, 2, 2, 2 * batch)
     weights = weights.permute(0, 4, 1, 5, 2, 3).reshape(rows, 16 * batch)
@@ -79,6 +86,6 @@ def multiply(
     for piece in gl.static_range(len(accs)):
         acc = accs[piece]
         operand = gl.convert_layout(weights, gl.DotOperandLayout(0, acc.type.layout, 2), True)
-        tokens = x[piece].permute((1, 0)).slice(16 * start, 16 * batch)
+        tokens = x[piece][0].permute((1, 0)).slice(16 * start, 16 * batch)
         started += (hopper.warpgroup_mma(operand, tokens, acc, is_async=True),)
     return started

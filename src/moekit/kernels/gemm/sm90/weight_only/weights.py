@@ -105,15 +105,19 @@ def _word_swizzle(width: int, block: int) -> gl.SwizzledSharedLayout:
 
 
 @gluon.jit
-def open_rings(
-    layout: gl.constexpr, tile: gl.constexpr, slots: gl.constexpr, groups: gl.constexpr
-) -> _Rings:
+def open_rings(layout: gl.constexpr, mainloop: gl.constexpr, groups: gl.constexpr) -> _Rings:
+    tile: gl.constexpr = mainloop.tile
+    slots: gl.constexpr = mainloop.slots
     block: gl.constexpr = 4 * _run_words(layout)
     blocks: gl.constexpr = tile.block_k * tile.stages_per_fetch // 64
     large: gl.constexpr = [slots, tile.block_n // 2, blocks * block]
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
+    by_tma: gl.constexpr = gl.NVMMASharedLayout(128, 32)
+    swizzled: gl.constexpr = (
+        by_tma if mainloop.specialized else _word_swizzle(blocks * block, block)
+    )
     return _Rings(
-        gl.allocate_shared_memory(gl.int32, large, _word_swizzle(blocks * block, block)),
+        gl.allocate_shared_memory(gl.int32, large, swizzled),
         gl.allocate_shared_memory(gl.int32, [slots, tile.block_n // 2, _room(groups.scale)], plain),
         gl.allocate_shared_memory(
             gl.int32, [slots, tile.block_n // 2, _room(groups.zero_point)], plain
@@ -132,10 +136,16 @@ def keep_rings(half: Half) -> None:
 
 
 @gluon.jit
+def first_row(half: Half, skipped: gl.tensor) -> gl.tensor:
+    """A half that would pass the last row moves back. The rows that it repeats are not stored."""
+    return gl.minimum(half.first + skipped, half.matrix.layout.rows - half.rings.words.shape[1])
+
+
+@gluon.jit
 def _row_terms(half: Half, skipped: gl.tensor, layout: gl.constexpr) -> gl.tuple:
-    """A scalar and `[rows, 1]`. A half past the last row repeats the one before, unstored."""
+    """A scalar and `[rows, 1]`."""
     rows: gl.constexpr = half.rings.words.shape[1]
-    first = gl.minimum(half.first + skipped, half.matrix.layout.rows - rows)
+    first = first_row(half, skipped)
     row = gl.arange(0, rows, gl.SliceLayout(1, layout))[:, None]
     if half.shuffled:
         first, row = column_at(first), column_at(row)
@@ -179,7 +189,7 @@ def _fetch_groups(
 
 
 @gluon.jit
-def fetch(
+def fetch_words(
     half: Half, slot: gl.tensor, skipped: gl.tensor, start: gl.tensor, once: gl.constexpr
 ) -> None:
     """Start to copy from column `start` on, `skipped` rows past the half's first."""
@@ -194,7 +204,12 @@ def fetch(
     evict("first", once)
     async_load(half.rings.words.index(slot), words, word < layout.columns // per_word)
     evict("as usual", once)
-    if layout.scaled_before:
+
+
+@gluon.jit
+def fetch_groups(half: Half, slot: gl.tensor, skipped: gl.tensor, start: gl.tensor) -> None:
+    """The scales and zero points of `fetch_words`."""
+    if half.matrix.layout.scaled_before:
         _fetch_groups(half, half.rings.scales.index(slot), "scale", (skipped, start))
     if half.matrix.zero_point is not None:
         _fetch_groups(half, half.rings.zeros.index(slot), "zero_point", (skipped, start))
@@ -202,40 +217,39 @@ def fetch(
 
 @gluon.jit
 def _unstack(values: gl.tensor, count: gl.constexpr) -> gl.tuple:
-    """`[rows, 4, count]`, whose last dimension lies in registers, as `count` of `[rows, 4]`."""
+    """`[rows, n, count]`, whose last dimension lies in registers, as `count` of `[rows, n]`."""
     rows: gl.constexpr = values.shape[0]
+    across: gl.constexpr = values.numel // (rows * count)
     if count == 1:
-        parts = (gl.convert_layout(values.reshape(rows, 4), lanes(1, gl.num_warps()), True),)
+        parts = (gl.convert_layout(values.reshape(rows, across), lanes(1, gl.num_warps()), True),)
     else:
-        first, second = gl.split(values.reshape(rows, 4, 2, count // 2).permute(0, 1, 3, 2))
+        first, second = gl.split(values.reshape(rows, across, 2, count // 2).permute(0, 1, 3, 2))
         parts = _unstack(first, count // 2) + _unstack(second, count // 2)
     return parts
 
 
 @gluon.jit
-def _load_words(slot: gl.shared_memory_descriptor) -> gl.tuple:
-    """Each of a row's words, in its four lanes. The compiler drops the loads that nothing uses."""
-    count: gl.constexpr = slot.shape[1]
-    layout: gl.constexpr = gl.BlockedLayout(
-        [1, 1, count], [8, 4, 1], [gl.num_warps(), 1, 1], [2, 1, 0]
-    )
-    words = slot.load(gl.SliceLayout(1, layout))[:, None, :]
-    return _unstack(words.broadcast_to(slot.shape[0], 4, count), count)
+def lane_columns() -> gl.tensor:
+    """Where each lane's run starts in a block."""
+    return 16 * gl.arange(0, 4, gl.SliceLayout(0, lanes(1, gl.num_warps())))[None, :]
 
 
 @gluon.jit
-def _group(
-    half: Half,
-    part: gl.constexpr,
-    words: gl.tuple,
-    start: gl.tensor,
-    block: gl.constexpr,
+def _group_at(
+    half: Half, part: gl.constexpr, at: gl.tuple, column: gl.constexpr, further: gl.tensor
 ) -> gl.tuple:
-    """A word that holds a lane's scale or zero point, and the byte that this starts at."""
+    """A word that holds a scale or a zero point, and the byte that this starts at.
+
+    `at` is a slot and the column that its fetch began at. The group is that of `further` columns
+    past the fetch's `column`, within one block. The compiler drops the loads that nothing uses.
+    """
+    slot, start = at
     layout: gl.constexpr = lanes(1, gl.num_warps())
     columns: gl.constexpr = half.matrix.layout.group_columns
     groups: gl.constexpr = half.groups.scale if part == "scale" else half.groups.zero_point
-    byte: gl.constexpr = 64 * block // columns * groups.size
+    ring = half.rings.scales if part == "scale" else half.rings.zeros
+    words = _unstack(ring.index(slot).load(lanes(ring.shape[2], gl.num_warps())), ring.shape[2])
+    byte: gl.constexpr = column // columns * groups.size
     word = words[byte // 4]
     if groups.alignment < 4:
         place = (_row_starts(half, part, 0, layout) + start.to(gl.uint32) // columns).to(gl.int64)
@@ -243,54 +257,55 @@ def _group(
         word = gl.inline_asm_elementwise(
             "shf.r.wrap.b32 $0, $1, $2, $3;", "=r,r,r,r", operands, gl.int32, True, 1
         )
-    lane = gl.arange(0, 4, gl.SliceLayout(0, layout))[None, :]
-    return word, byte % 4 + 16 * lane // columns * groups.size
+    return word, byte % 4 + further // columns * groups.size
 
 
 @gluon.jit
-def _load_blocks(half: Half, slot: gl.tensor, start: gl.tensor, blocks: gl.constexpr) -> gl.tuple:
-    """For each of `blocks`: a lane's run of words, `_group` of its scale, and its zero point."""
+def scale_at(half: Half, at: gl.tuple, column: gl.constexpr, further: gl.tensor) -> gl.tuple:
+    """As `_group_at`."""
+    return _group_at(half, "scale", at, column, further)
+
+
+@gluon.jit
+def zero_at(half: Half, at: gl.tuple, column: gl.constexpr, further: gl.tensor) -> gl.tensor:
+    """The zero point itself."""
+    zero = 8
+    if half.matrix.zero_point is not None:
+        word, byte = _group_at(half, "zero_point", at, column, further)
+        zero = word >> 8 * byte & 0xFF
+    return zero
+
+
+@gluon.jit
+def load_runs(half: Half, slot: gl.tensor) -> gl.tuple:
+    """A lane's words of a whole fetch, as swizzled memory cannot be sliced."""
     size: gl.constexpr = _run_words(half.matrix.layout)
     rows: gl.constexpr = half.rings.words.shape[1]
     count: gl.constexpr = half.rings.words.shape[2] // 4
-    # Swizzled memory cannot be sliced.
     words = half.rings.words.index(slot).load(lanes(size, gl.num_warps()))
-    words = _unstack(words.reshape(rows, count // size, 4, size).permute(0, 2, 1, 3), count)
-    if half.matrix.layout.scaled_before:
-        scales = _load_words(half.rings.scales.index(slot))
-    if half.matrix.zero_point is not None:
-        zeros = _load_words(half.rings.zeros.index(slot))
-    found = ()
-    first: gl.constexpr = blocks.start
-    stop: gl.constexpr = blocks.stop
-    for block in gl.static_range(first, stop):
-        scale, zero = 0, 8
-        if half.matrix.layout.scaled_before:
-            scale = _group(half, "scale", scales, start, block)
-        if half.matrix.zero_point is not None:
-            word, byte = _group(half, "zero_point", zeros, start, block)
-            zero = word >> 8 * byte & 0xFF
-        found += ((words[block * size : block * size + size], scale, zero),)
-    return found
+    return _unstack(words.reshape(rows, count // size, 4, size).permute(0, 2, 1, 3), count)
 
 
 @gluon.jit
-def read(
-    halves: gl.tuple, slot: gl.tensor, start: gl.tensor, blocks: gl.constexpr, dtype: gl.constexpr
-) -> gl.tuple:
-    """For each half of each of a fetch's `blocks`: a lane's words, widened scale and zero point.
-
-    The fetch began at column `start`.
-    """
+def read(halves: gl.tuple, at: gl.tuple, blocks: gl.constexpr, dtype: gl.constexpr) -> gl.tuple:
+    """For each half of each of a fetch's `blocks`: a lane's words, widened scale and zero point."""
     layout: gl.constexpr = halves[0].matrix.layout
     stored: gl.constexpr = halves[0].matrix.scale.dtype.element_ty
-    above = _load_blocks(halves[0], slot, start, blocks)
-    below = _load_blocks(halves[1], slot, start, blocks)
+    size: gl.constexpr = _run_words(layout)
+    words = (load_runs(halves[0], at[0]), load_runs(halves[1], at[0]))
+    lane = lane_columns()
     runs = ()
-    for block in gl.static_range(len(above)):
+    first: gl.constexpr = blocks.start
+    stop: gl.constexpr = blocks.stop
+    for block in gl.static_range(first, stop):
         scales = (0, 0)
         if layout.scaled_before:
-            scales = widen_words(above[block][1], below[block][1], layout, stored, dtype)
-        runs += ((above[block][0], scales[0], above[block][2]),)
-        runs += ((below[block][0], scales[1], below[block][2]),)
+            above, below = (
+                scale_at(halves[0], at, 64 * block, lane),
+                scale_at(halves[1], at, 64 * block, lane),
+            )
+            scales = widen_words(above, below, layout, stored, dtype)
+        for side in gl.static_range(2):
+            run = words[side][block * size : block * size + size]
+            runs += ((run, scales[side], zero_at(halves[side], at, 64 * block, lane)),)
     return runs

@@ -1,7 +1,8 @@
 """The weight-only GEMM for Hopper: W4A16 and W8A16, dequantized in registers."""
 
+import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from moekit.backends.triton.pipeline import Pipeline
     from moekit.kernels.gemm.projection import Projection
     from moekit.kernels.launcher import Launcher
+    from moekit.kernels.operands import MatrixLayout
     from moekit.kernels.prologue import Prologue
 
 # For each `block_m`, the row counts that a tile is rounded up to. Each is a copy of the kernel's
@@ -69,7 +71,7 @@ class WeightOnlyKernel(GroupedKernel):
         reasons = (
             sm90.why_unsuited(self.name, call),
             sm90.why_not_16_bit_inputs(call),
-            *(_why_not_read(weight, call.dtype) for weight in weights_of(call.layer)),
+            *(why_not_read(weight, call.dtype) for weight in weights_of(call.layer)),
         )
         return next(filter(None, reasons), None)
 
@@ -104,7 +106,7 @@ class WeightOnlyKernel(GroupedKernel):
         # Dequantizing needs half of the registers.
         if fault := register_fault(tile, block_m, 4 if scaled else 2):
             return fault
-        loop = _mainloop(tile, block_m, size_k, gated=up and problem.gated, block_scaled=scaled)
+        loop = _mainloop(tile, [block_m], size_k, _pending(tile, block_m, scaled))
         x = tile.block_k * block_m * problem.value_bits // 8
         # A block of 64 also has two words, of scales and zero points.
         weights = tile.block_k * tile.block_n * (problem.weight_bits + 1) // 8
@@ -117,17 +119,37 @@ class WeightOnlyKernel(GroupedKernel):
         return pipeline.shuffling_prologue(x)
 
     def overlaps_gemms(self, config: KernelConfig) -> bool:
-        return config.block_m <= _MOST_OVERLAPPED
+        return self._signals_rows(config.block_m)
 
     def launch(self, launcher: "Launcher", pipeline: "Pipeline", gemm: GemmCall) -> None:
         source, projection, permutation, out, block_m, tile = gemm
-        loop = launcher.step("policy").keep(lambda: _mainloop_of(projection, block_m, tile))
-        early = permutation.row_of_route.numel() // 3 if block_m <= _MOST_OVERLAPPED else None
-        launch = sm90.device_code(self.name).weight_only_gemm
-        launch(launcher, source, projection, permutation, out, loop, early)
+        matrix = pipeline.matrix(source)
+        loops = launcher.step("policy").keep(
+            lambda: self._mainloops(matrix.layout.value, projection, block_m, tile)
+        )
+        early = permutation.row_of_route.numel() // 3 if self._signals_rows(block_m) else None
+        launch = sm90.device_code(WeightOnlyKernel.name).weight_only_gemm
+        launch(launcher, matrix, projection, permutation, out, loops, early, pipeline.gpu.num_sms)
+
+    def _signals_rows(self, block_m: int) -> bool:
+        return block_m <= _MOST_OVERLAPPED
+
+    def _mainloops(
+        self, source: "MatrixLayout", projection: "Projection", block_m: int, tile: Tile
+    ) -> tuple[Mainloop, Mainloop | None]:
+        """As `weight_only_gemm` takes them."""
+        weights = projection.weights.layout.value
+        scaled = weights.scaled_after and weights.group_columns > 0
+        widths = [width for width in _WIDTHS[block_m] if not scaled or width.bit_count() == 1]
+        loop = mainloop_of(projection, tile, widths, _pending(tile, block_m, scaled))
+        small = block_m == 64 and tile.num_stages * tile.block_k <= 256 and tile.num_warps == 4
+        if small and loop.pending and not tile.max_registers:
+            # For a third program on an SM, as shared memory allows.
+            loop = dataclasses.replace(loop, max_registers=168)
+        return loop, None
 
 
-def _why_not_read(weight: Weight, dtype: torch.dtype) -> str | None:
+def why_not_read(weight: Weight, dtype: torch.dtype) -> str | None:
     if reason := sm90.why_not_dequantized(weight, dtype):
         return reason
     assert isinstance(weight, QuantizedWeight)
@@ -152,7 +174,8 @@ def _block_m(problem: Problem, load: float) -> int:
     busy = busy_load(load)
     if problem.block_scales or busy <= 64:
         return usual_block_m(load)
-    return 96 if busy <= 80 else 128 if busy <= 128 else 144
+    # A tile of 144 has all the widths of one of 128, which would be two more kernels to compile.
+    return 96 if busy <= 80 else 144
 
 
 def _tile(
@@ -213,40 +236,36 @@ def _small_tiles(
         yield _tile(128, 128, 2, 8, 2, 64 if block_m == 16 else 80)
 
 
-def _mainloop_of(projection: "Projection", block_m: int, tile: Tile) -> Mainloop:
-    layout = projection.weights.layout.value
-    return _mainloop(
-        *(tile, block_m, layout.columns),
-        gated=projection.gated.value,
-        block_scaled=layout.scaled_after and layout.group_columns > 0,
-        read_once=is_read_once(projection.weights.data, block_m),
+def _pending(tile: Tile, block_m: int, block_scaled: bool) -> int:
+    """`block_scaled`: whether each step's MMAs get a scale of their own."""
+    return pending_mmas(tile) if block_m >= 64 and not block_scaled else 0
+
+
+def pending_mmas(tile: Tile) -> int:
+    """Each holds its weights' registers. Short of those, ptxas runs every WGMMA alone."""
+    return 0 if tile.num_stages <= 2 else 1 if tile.block_n > 16 * tile.num_warps else 2
+
+
+def mainloop_of(
+    projection: "Projection", tile: Tile, widths: Sequence[int], pending: int
+) -> Mainloop:
+    loop = _mainloop(tile, widths, projection.weights.layout.value.columns, pending)
+    return dataclasses.replace(
+        loop,
+        outputs=tile.block_n // 2 if projection.gated.value else tile.block_n,
+        read_once=is_read_once(projection.weights.data, loop.block_m),
     )
 
 
-def _mainloop(
-    tile: Tile,
-    block_m: int,
-    size_k: int,
-    *,
-    gated: bool,
-    block_scaled: bool,
-    read_once: bool = False,
-) -> Mainloop:
-    """`block_scaled`: whether each step's MMAs get a scale of their own."""
-    steps, pending, registers = -(-size_k // tile.block_k), 0, None
-    if block_m >= 64 and tile.num_stages > 2 and not block_scaled:
-        # Each holds its weights' registers. Short of those, ptxas runs every WGMMA alone.
-        pending = 1 if tile.block_n > 16 * tile.num_warps else 2
-        if block_m == 64 and tile.num_stages * tile.block_k <= 256 and tile.num_warps == 4:
-            registers = 168  # for a third program on an SM, as shared memory allows
+def _mainloop(tile: Tile, widths: Sequence[int], size_k: int, pending: int) -> Mainloop:
+    steps = -(-size_k // tile.block_k)
     # With WGMMAs pending, the stage just multiplied is still being read and cannot be refilled.
     ahead = min(tile.blocks_per_program * steps, tile.num_stages - bool(pending))
     fetches = tile.blocks_per_program * -(-steps // tile.stages_per_fetch)
-    widths = [width for width in _WIDTHS[block_m] if not block_scaled or width.bit_count() == 1]
     return Mainloop(
         tile=tile,
-        block_m=block_m,
-        outputs=tile.block_n // 2 if gated else tile.block_n,
+        block_m=widths[-1],
+        outputs=tile.block_n,
         widths=(0, *widths),
         steps=steps,
         pending=pending,
@@ -255,6 +274,5 @@ def _mainloop(
         ahead=ahead,
         stages=min(steps, tile.num_stages),
         slots=min(fetches, -(-(ahead - 1) // tile.stages_per_fetch) + 1),
-        max_registers=tile.max_registers or registers,
-        read_once=read_once,
+        max_registers=tile.max_registers or None,
     )

@@ -100,7 +100,7 @@ def announce(ring: Ring, step: gl.tensor, place: gl.tuple) -> gl.tensor:
 
 @gluon.jit
 def receive(ring: Ring, step: gl.tensor) -> gl.tuple:
-    field = gl.arange(0, 4, gl.BlockedLayout([4], [32], [4], [0]))
+    field = gl.arange(0, 4, gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
     note = ring.notes.index(wait_full(ring, step)).load(field.type.layout)
     place = ()
     for index in gl.static_range(4):
