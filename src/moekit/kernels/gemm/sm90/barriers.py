@@ -16,8 +16,8 @@ _BARRIER = re.compile(r"\bbar(rier)?\.sync\s[^;]*;")
 def automatic_barriers(wanted: gl.constexpr) -> None:
     """Whether Triton's own barriers stay, from here on. If they all do, a kernel is only slower.
 
-    Triton takes any two uses of one array of mbarriers for a race, which would keep a partition's
-    warpgroups in step. It may count on such a barrier for other hazards, so add those by hand.
+    Some keep warpgroups in step for no need: Triton takes any two uses of one array of mbarriers
+    for a race. It may count on a dropped barrier for other hazards, so add those by hand.
     """
     mark: gl.constexpr = "// moekit: barriers $0" if wanted else "// moekit: no barriers $0"
     gl.inline_asm_elementwise(mark, "=r", [], gl.int32, False, 1)
@@ -47,10 +47,12 @@ def await_turn() -> None:
     gl.inline_asm_elementwise(
         "bar.sync $1, 256; // $0", "=r,r", [14 + _warpgroup()], gl.int32, False, 1
     )
+    automatic_barriers(False)  # the other warpgroup could not reach one during this turn
 
 
 @gluon.jit
 def pass_turn() -> None:
+    automatic_barriers(True)
     gl.inline_asm_elementwise(
         "bar.arrive $1, 256; // $0", "=r,r", [15 - _warpgroup()], gl.int32, False, 1
     )

@@ -8,6 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 
+from moekit.kernels.gemm.sm90.barriers import automatic_barriers
 from moekit.kernels.gemm.sm90.dequantize import decode_register
 
 
@@ -59,9 +60,15 @@ def zeros(block_n: gl.constexpr, tokens: gl.shared_memory_descriptor) -> gl.tens
 
 
 @gluon.jit
-def wait_mma(accs: gl.tuple, pending: gl.constexpr) -> gl.tuple:
-    """Until only the last `pending` batches are in flight."""
+def wait_mma(accs: gl.tuple, pending: gl.constexpr, alone: gl.constexpr = True) -> gl.tuple:
+    """Until only the last `pending` batches are in flight.
+
+    Triton 3.9 follows each wait with a barrier for all warpgroups. One that waits `alone` has none,
+    so it must not count on the others being done with shared memory.
+    """
+    automatic_barriers(not alone)
     waited = hopper.warpgroup_mma_wait(pending * len(accs), accs)
+    automatic_barriers(True)
     return (waited,) if len(accs) == 1 else waited
 
 

@@ -7,6 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from moekit.kernels.decoders import address
 from moekit.kernels.gemm.projection import Projection
+from moekit.kernels.gemm.sm90.gluon_names import barrier
 from moekit.kernels.gemm.sm90.tile_dependency import wait_for_rows
 from moekit.kernels.gemm.sm90.weight_only.activations import (
     aim_pieces,
@@ -100,6 +101,7 @@ def _run_halves(
     span: gl.constexpr = per_fetch * tile.block_k
     whole: gl.constexpr = columns // span
     fetches: gl.constexpr = triton.cdiv(steps, per_fetch)
+    refills: gl.constexpr = slots < tile.blocks_per_program * fetches
     stage, free, slot, out_of_range = 0, ahead % stages, 0, False
     for run in range(runs):
         skipped = run * mainloop.outputs
@@ -121,6 +123,8 @@ def _run_halves(
                             mainloop,
                         ),
                     )
+                    if ahead < steps or (part == per_fetch - 1 and refills):
+                        barrier()  # every warp is done with what is refilled
                     if ahead < steps:
                         later = turn * per_fetch + part + ahead
                         if tile.blocks_per_program > 1:
@@ -128,13 +132,13 @@ def _run_halves(
                             later = gl.where(wraps, later - steps, later)
                         fetch_tokens(source, pieces, free, later, mainloop)
                     if part == per_fetch - 1:
-                        if slots < tile.blocks_per_program * fetches:
+                        if refills:
                             later = run * fetches + turn + slots
                             _fetch_weights(halves, slot, later, runs, mainloop)
                         slot = next_of(slot, slots)
                     async_copy.commit_group()
                     stage, free = next_of(stage, stages), next_of(free, stages)
-        state = (wait_mma(state[0], 0),) + state[1:]
+        state = (wait_mma(state[0], 0, False),) + state[1:]
         if tile.blocks_per_program == 1:
             _release(halves, rings, mainloop)
         rows = (stage_of(rings, stage, 0, width, mainloop), first, count, skipped)
