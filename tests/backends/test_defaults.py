@@ -58,6 +58,13 @@ def test_a_few_tokens_are_grouped_only_if_their_experts_are_large(intermediate, 
     assert untuned(Shape(128, 8, 4096, intermediate), "nvfp4").config(4).kernel == kernel
 
 
+@pytest.mark.parametrize(
+    ("intermediate", "format"), [(1440, "mxfp4"), (928, "nvfp4"), (672, "fp8-tensor")]
+)
+def test_a_tensor_parallel_share_may_end_with_half_a_block(intermediate, format):
+    assert untuned(Shape(128, 4, 2880, intermediate), format).config(32).kernel == "weight_only"
+
+
 @pytest.mark.parametrize("shape", ["olmoe", "glm-4.5-air", "llama-4-scout", "granite-1b"])
 @pytest.mark.parametrize("format", ["fp8-block", "fp8-channel", "mxfp4", "int4"])
 def test_quantized_models_off_the_grid_stay_on_hoppers_kernels(shape, format):

@@ -65,7 +65,7 @@ SM90 = {
     "weight-only fp8": (SMALL_M, {"format": "fp8-channel", **UNGATED}),
     "weight-only int4": (SMALL_M, {"format": ZEROS, "dtype": torch.float16}),
     "weight-only nvfp4": (LARGE_M, {"format": "nvfp4", **UNGATED}),
-    "weight-only mxfp4": (SMALL_M, {"format": "mxfp4"}),
+    "weight-only mxfp4": (SMALL_M, {"format": "mxfp4", "intermediate": 352}),
     "weight-only block": (SMALL_M, {"format": "fp8-block"}),
     "persistent bf16": (TWO_CONSUMERS, {"bias": True, "activation": "swiglu-oai"}),
     "three consumers fp16": (THREE_CONSUMERS, {"dtype": torch.float16, "tokens": 600, **UNGATED}),
@@ -82,9 +82,8 @@ def kernels_of(architecture, chosen, *, tokens=9, router=None, hidden=704, **arg
         for name in ("format", "dtype", "gated", "bias")
         if name in arguments
     }
-    experts = build(
-        "triton", random_weights(8, hidden, 320, **parts), **{"input_format": "auto"} | arguments
-    )
+    weights = random_weights(8, hidden, arguments.pop("intermediate", 320), **parts)
+    experts = build("triton", weights, **{"input_format": "auto"} | arguments)
     x = torch.zeros(tokens, hidden, dtype=parts.get("dtype", torch.bfloat16))
     scores = scores_of(Router(8, 2, **router or {}), torch.zeros(tokens, 8), None)
     with offline.compiling_for(architecture) as kernels:

@@ -33,9 +33,8 @@ STATIC = {"input_format": "fp8-tensor", "input_scale": 0.03, "down_input_scale":
 
 def error_on(layer, format, tokens, chosen, dtype=torch.bfloat16, rows=None, **arguments):
     parts, options = LAYERS[layer]
-    weights = random_weights(
-        5, HIDDEN, INTERMEDIATE, format=format, dtype=dtype, device="cuda", **parts
-    )
+    width = arguments.pop("intermediate", INTERMEDIATE)
+    weights = random_weights(5, HIDDEN, width, format=format, dtype=dtype, device="cuda", **parts)
     x = tokens_of(tokens, HIDDEN, "cuda", dtype)
     x = moekit.quantize_rows(x, rows) if rows else x
     return error_of(
@@ -108,6 +107,44 @@ def test_weight_only_gemm(format, layer, tokens, chosen):
 )
 def test_weight_only_gemm_at_the_ends_of_its_range(chosen):
     assert error_on("gated", "nvfp4", 700, chosen) < 1e-2
+
+
+@pytest.mark.parametrize(
+    ("format", "layer", "intermediate"),
+    [
+        ("mxfp4", "gated", 352),
+        ("nvfp4", "ungated", 288),
+        ("nvfp4", "gated", 32),
+        ("mxfp8", "ungated", 96),
+        ("fp8-channel", "gated", 160),
+        (Format("int4", group=32, zero_points=True), "gated", 224),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    ("tokens", "chosen"),
+    [
+        (19, config("weight_only", 16, (64, 128, 5, 4, 1, 4), (128, 128, 3, 4, 4))),
+        (330, config("weight_only", 64, (128, 64, 4, 4, 2), (128, 64, 4, 8, 1, 2))),
+    ],
+    ids=["narrow", "broad"],
+)
+def test_weight_only_gemm_ends_with_half_a_block(format, layer, intermediate, tokens, chosen):
+    assert error_on(layer, format, tokens, chosen, intermediate=intermediate) < 1e-2
+
+
+@pytest.mark.parametrize(
+    ("intermediate", "input_format", "bound"),
+    [(96, "none", 1e-2), (320, "none", 1e-2), (320, "fp8-token", 3e-2)],
+)
+def test_scales_may_start_on_any_byte_and_lie_between_nans(intermediate, input_format, bound):
+    weights = random_weights(3, HIDDEN, intermediate, format="mxfp4", device="cuda")
+    for name, weight in weights.items():
+        scale = torch.nn.functional.pad(weight.scale.view(torch.uint8), (1, 2), value=255)
+        weights[name] = moekit.QuantizedWeight(weight.format, weight.data, scale[..., 1:-2])
+    assert "no weight_only" not in moekit.explain(build("triton", weights))
+    x, routes = tokens_of(40, HIDDEN, "cuda"), random_routing(40, 3, 2, device="cuda")
+    assert error_of(weights, x, routes, input_format=input_format) < bound
 
 
 def experts_of_every_load(format, layer):

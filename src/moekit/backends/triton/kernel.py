@@ -129,6 +129,7 @@ class GroupedKernel(GemmKernel):
     """A grouped GEMM over routes sorted by expert. The pipeline launches it for up and for down."""
 
     first_row: ClassVar[int] = 0  # unused rows that it needs in front of the permutation's
+    width_multiple: ClassVar[int] = 1  # that it pads the activations between the GEMMs to
 
     @abc.abstractmethod
     def launch(self, launcher: "Launcher", pipeline: "Pipeline", gemm: GemmCall) -> None:

@@ -33,6 +33,7 @@ from moekit.kernels.prologue import NO_PROLOGUE, Prologue, fits
 from moekit.kernels.quantize import quantize_job, quantize_rows, quantized_rows
 from moekit.kernels.shuffle import shuffle_rows
 from moekit.routing import Routing, Scores
+from moekit.sizes import round_up
 from moekit.tuning.records import Gpu, KernelConfig
 
 
@@ -232,7 +233,8 @@ class Pipeline:
                 launcher, self, GemmCall(x, up, permutation, out, config.block_m, config.up)
             )
 
-        shape, device = (rows, self.layer.intermediate_size), x.device
+        width = round_up(self.layer.intermediate_size, kernel.width_multiple)
+        shape, device = (rows, width), x.device
         static = self.layer.down_input_scale if format and has_tensor_scale(format) else None
         hidden: Rows
         if format is None:

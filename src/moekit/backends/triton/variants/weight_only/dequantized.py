@@ -26,6 +26,7 @@ from moekit.formats.tensors import QuantizedWeight
 from moekit.formats.weights import Weight
 from moekit.kernels.gemm.sm90.weight_only.mainloop import Mainloop
 from moekit.kernels.gemm.tile import Tile
+from moekit.sizes import round_up
 from moekit.tuning.records import Candidates, KernelConfig, Problem
 
 if TYPE_CHECKING:
@@ -56,6 +57,7 @@ _MOST_OVERLAPPED = 64
 class WeightOnlyKernel(GroupedKernel):
     name = "weight_only"
     has_run_on = (HOPPER,)
+    width_multiple = 64
     choices: ClassVar = {
         "block_m": tuple(_WIDTHS),
         "block_n": (64, 128),
@@ -71,6 +73,7 @@ class WeightOnlyKernel(GroupedKernel):
         reasons = (
             sm90.why_unsuited(self.name, call),
             sm90.why_not_16_bit_inputs(call),
+            "it needs a hidden size in multiples of 64" if call.layer.hidden_size % 64 else None,
             *(why_not_read(weight, call.dtype) for weight in weights_of(call.layer)),
         )
         return next(filter(None, reasons), None)
@@ -87,7 +90,8 @@ class WeightOnlyKernel(GroupedKernel):
         return Candidates([*block_ms, 272] if largest else block_ms, decisive=True)
 
     def tiles(self, problem: Problem, block_m: int, *, up: bool) -> Iterator[Tile]:
-        size_k, line = problem.size_k(up), 1024 // problem.weight_bits  # columns in 128 bytes
+        size_k = round_up(problem.size_k(up), self.width_multiple)
+        line = 1024 // problem.weight_bits  # columns in 128 bytes
         # With a short K, a program takes several blocks of rows, to pay for its start-up.
         short = size_k <= 2 * line and not up
         tiles = _large_tiles if block_m >= 64 else _small_tiles
@@ -153,16 +157,17 @@ def why_not_read(weight: Weight, dtype: torch.dtype) -> str | None:
     if reason := sm90.why_not_dequantized(weight, dtype):
         return reason
     assert isinstance(weight, QuantizedWeight)
-    if weight.shape[2] % 64:
-        return "it needs sizes that are multiples of 64"
-    if (columns := weight.format.group[1]) is None:
+    columns = weight.format.group[1]
+    if weight.shape[2] % (multiple := 32 if (columns or 0) <= 32 else 64):
+        return f"it needs sizes that are multiples of {multiple}"
+    if columns is None:
         return None
     if weight.format.name.startswith("fp8"):
         return None if weight.format.group == (128, 128) else "it needs FP8 blocks of 128"
-    count = max(1, 64 // columns)
-    if sm90.in_words(weight.scale, count) and sm90.in_words(weight.zero_point, count):
+    parts = [part for part in (weight.scale, weight.zero_point) if part is not None]
+    if all(sm90.in_words(part, 1) and 64 * part.element_size() <= 4 * columns for part in parts):
         return None
-    return "it needs the scales and zero points of 64 columns inside one aligned word"
+    return "it needs the scales and zero points of 64 columns side by side in 4 bytes"
 
 
 def _can_be_largest(problem: Problem) -> bool:

@@ -52,9 +52,11 @@ class W4A8Kernel(WeightOnlyKernel):
         )
         if not (suits and is_coarse_fp8(named) and is_coarse_fp8(call.rows or named)):
             return "it needs INT4 or MXFP4 weights, and fp8-token, -tensor or -group128 by name"
+        in_blocks = all(weight.shape[2] % 64 == 0 for weight in weights)
         # The weights never take the layer's dtype, so either 16-bit one will do.
         reasons = (
             sm90.why_unsuited(WeightOnlyKernel.name, call),
+            None if in_blocks else "it needs sizes that are multiples of 64",
             *(why_not_read(weight, torch.bfloat16) for weight in weights),
         )
         return next(filter(None, reasons), None)

@@ -11,9 +11,11 @@ from moekit.kernels.gemm.sm90.weight_only.weights import (
     copy_layout,
     first_row,
     lanes,
+    padded,
     weight_rows,
 )
 from moekit.kernels.permutation import Permutation
+from moekit.kernels.shuffle import column_at
 
 
 @gluon.jit
@@ -41,7 +43,7 @@ def _store(
     out: gl.tensor, values: gl.tensor, half: Half, at: gl.tuple, staged: gl.constexpr
 ) -> None:
     skipped, count = at
-    width: gl.constexpr = half.matrix.layout.rows
+    width: gl.constexpr = padded(half.matrix.layout.rows)
     values = values.to(out.dtype.element_ty).permute(1, 0)
     across: gl.constexpr = values.shape[1]
     vector: gl.constexpr = 128 // values.dtype.primitive_bitwidth
@@ -60,7 +62,10 @@ def _store(
         swizzled: gl.constexpr = gl.SwizzledSharedLayout(8, 1, 8, [1, 0])
         staging = gl.allocate_shared_memory(values.dtype, values.shape, swizzled, values)
         values = staging.load(layout)
-    gl.store(out + (token * width + column), gl.convert_layout(values, layout), live)
+    values = gl.convert_layout(values, layout)
+    if half.matrix.layout.rows < width:
+        values = gl.where(column_at(column) < half.matrix.layout.rows, values, 0.0)
+    gl.store(out + (token * width + column), values, live)
 
 
 @gluon.jit
@@ -89,7 +94,7 @@ def write(
         factor *= scales.load(gl.SliceLayout(0, above.type.layout))[None, :]
     above = _finish(above, halves[0], terms[0], factor)
     below = _finish(below, halves[1], terms[1], factor)
-    out += first.to(gl.int64) * projection.weights.layout.rows
+    out += first.to(gl.int64) * padded(projection.weights.layout.rows)
     if projection.gated:
         below = gated(above, below, projection.activation)
     else:

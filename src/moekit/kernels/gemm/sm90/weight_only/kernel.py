@@ -20,7 +20,7 @@ from moekit.kernels.gemm.sm90.tile_dependency import signal_rows
 from moekit.kernels.gemm.sm90.weight_only.mainloop import Mainloop
 from moekit.kernels.gemm.sm90.weight_only.specialized import specialized_weight_only_gemm
 from moekit.kernels.gemm.sm90.weight_only.tiled import run_tile, run_unfolded
-from moekit.kernels.gemm.sm90.weight_only.weights import ScaleLoads, scale_loads_of
+from moekit.kernels.gemm.sm90.weight_only.weights import ScaleLoads, padded, scale_loads_of
 from moekit.kernels.launcher import Launcher
 from moekit.kernels.operands import Matrix
 from moekit.kernels.pdl import pdl_wait
@@ -62,7 +62,7 @@ def _weight_only_gemm(
             place = (expert, column, first, count)
             run_unfolded(source, projection, permutation, out, place, outputs, unfolded)
     if up and count > 0:
-        done = gl.minimum(projection.weights.layout.rows - column, outputs)
+        done = gl.minimum(padded(projection.weights.layout.rows) - column, outputs)
         signal_rows(permutation, early, first, done)
 
 

@@ -32,6 +32,7 @@ from moekit.kernels.gemm.sm90.weight_only.weights import (
     keep_rings,
     lanes,
     open_rings,
+    padded,
     weight_rows,
 )
 from moekit.kernels.operands import Matrix
@@ -75,7 +76,7 @@ def _run_halves(
 ) -> gl.tensor:
     first, count, early = place
     tile: gl.constexpr = mainloop.tile
-    columns: gl.constexpr = projection.weights.layout.columns
+    columns: gl.constexpr = source.layout.columns
     steps: gl.constexpr = mainloop.steps
     per_fetch: gl.constexpr = tile.stages_per_fetch
     ahead: gl.constexpr = mainloop.ahead
@@ -84,7 +85,7 @@ def _run_halves(
 
     runs = 1
     if tile.blocks_per_program > 1:
-        left = projection.weights.layout.rows - halves[0].first
+        left = padded(projection.weights.layout.rows) - halves[0].first
         runs = gl.minimum(gl.cdiv(left, mainloop.outputs), tile.blocks_per_program)
     for index in gl.static_range(slots):
         _fetch_weights(halves, index, gl.to_tensor(index), runs, mainloop)

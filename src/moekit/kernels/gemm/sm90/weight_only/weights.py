@@ -3,6 +3,9 @@
 A fetch brings the columns of `stages_per_fetch` steps at once, since memory serves a row's 128
 bytes far faster than four runs of 32. Its unit is a block of 64 columns, 16 of them for each lane.
 Scales and zero points come in the aligned words that hold them, as no copy is smaller.
+
+An intermediate size may end with half a block. The activations between the GEMMs are then padded
+to a whole one with zeros, which meet weights of zero.
 """
 
 import math
@@ -77,6 +80,11 @@ class Half(NamedTuple):
 
 
 @gluon.constexpr_function
+def padded(size: int) -> int:
+    return size + -size % 64
+
+
+@gluon.constexpr_function
 def _run_words(layout: MatrixLayout) -> int:
     return 2 if layout.nibbles else 4
 
@@ -138,7 +146,8 @@ def keep_rings(half: Half) -> None:
 @gluon.jit
 def first_row(half: Half, skipped: gl.tensor) -> gl.tensor:
     """A half that would pass the last row moves back. The rows that it repeats are not stored."""
-    return gl.minimum(half.first + skipped, half.matrix.layout.rows - half.rings.words.shape[1])
+    last: gl.constexpr = padded(half.matrix.layout.rows) - half.rings.words.shape[1]
+    return gl.minimum(half.first + skipped, last)
 
 
 @gluon.jit
@@ -149,6 +158,8 @@ def _row_terms(half: Half, skipped: gl.tensor, layout: gl.constexpr) -> gl.tuple
     row = gl.arange(0, rows, gl.SliceLayout(1, layout))[:, None]
     if half.shuffled:
         first, row = column_at(first), column_at(row)
+    if half.matrix.layout.rows % 64:
+        row = gl.minimum(row, half.matrix.layout.rows - 1 - first)
     return first, row
 
 
@@ -305,6 +316,9 @@ def read(halves: gl.tuple, at: gl.tuple, blocks: gl.constexpr, dtype: gl.constex
                 scale_at(halves[1], at, 64 * block, lane),
             )
             scales = widen_words(above, below, layout, stored, dtype)
+            if layout.columns % 64:  # what follows a row's last scale may be NaN
+                live = at[1] + 64 * block + lane < layout.columns
+                scales = (gl.where(live, scales[0], 0), gl.where(live, scales[1], 0))
         for side in gl.static_range(2):
             run = words[side][block * size : block * size + size]
             runs += ((run, scales[side], zero_at(halves[side], at, 64 * block, lane)),)
