@@ -81,10 +81,12 @@ def other_tiles(problem: Problem, block_m: int, up: bool) -> Iterator[Tile]:
 def _memory_bound(problem: Problem, block_m: int, up: bool) -> Tile:
     """Two warps use `mma.sync` on every GPU, which a narrow tile waits less for."""
     size_k, bits = problem.size_k(up), problem.weight_bits
-    if size_k <= _THIN and bits == 16:
-        return Tile(128, min(128, max(32, power_above(size_k))), 3, 4)
+    # With a short K, a program takes several blocks of rows, to pay for its start-up.
+    if size_k <= 2 * _THIN and bits == 16:
+        blocks = power_above(min(4, 512 // power_above(size_k), problem.size_k(not up) // 256))
+        block_n = 64 if up and problem.gated else 128
+        return Tile(block_n, min(128, max(32, power_above(size_k))), 3, 4, blocks)
     if size_k <= _THIN:
-        # A program takes several blocks of rows, to pay for its start-up.
         block_k = min(1024 // bits if block_m < 32 else 128, max(64, power_above(size_k)))
         return Tile(64, block_k, 3, 2, 4)
     if block_m == 32:
