@@ -55,6 +55,7 @@ SKEWED_TOKENS = (32, 2048)
 HOLED_SHAPE, HOLED_TOKENS = "qwen3-30b", (8, 128, 2048)
 OPTIONS = {
     "moekit-invariant": moekit.Options(batch_invariant=True),
+    "moekit-w4a8": moekit.Options(input_format="fp8-token"),
     "moekit-deep_gemm": moekit.Options(backend="deep_gemm", input_format="fp8-group128"),
 }
 WORKER_BYTES = 7 << 30  # of the GPU, for a process that builds layers and compiles
@@ -100,6 +101,7 @@ def jobs_of(shape: str, format: str, tokens: list[int] | None) -> list[Job]:
         shared = cells("standard", TOKENS) + cells("skewed", SKEWED_TOKENS)
         others = ["untuned", "portable"]
         others += ["invariant"] if format in ("bf16", "fp8-block") else []
+        others += ["w4a8"] if format in ("int4", "mxfp4") else []
         others += ["deep_gemm"] if format == "fp8-block" and PEER == "vllm" else []
         contenders = {"moekit": shared}
         if DEVICE.type == "cuda":

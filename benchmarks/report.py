@@ -139,6 +139,7 @@ def write(table: Path) -> None:
         "Portable, against vLLM's Triton kernel": variant("portable", "vllm-triton"),
         "Portable, against the Hopper kernels": variant("portable", "moekit"),
         "Batch invariant, against vLLM's Triton kernel": variant("invariant", "vllm-triton"),
+        "W4A8, against W4A16": variant("w4a8", "moekit"),
         "The deep_gemm backend, against moekit's kernels": variant("deep_gemm", "moekit"),
         "Peak memory": ratios(read(table, "peak_bytes"), "standard"),
     }.items():
