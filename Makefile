@@ -15,15 +15,19 @@ SERVER_PYTEST := PYTHONPATH=$(CURDIR)/.venv/servers $(PYTEST) --forbid-skips
 # Through the environment, so that the shell does not read the prompt's quotes.
 export MODEL PROMPT
 
-.PHONY: demo test test-versions test-servers lint clean
+.PHONY: demo test test-compile test-versions test-servers lint clean
 
 demo: .venv/installed
 	$(BIN)/moekit generate "$$MODEL" "$$PROMPT"
 
 # The tests that hold Granite run in one process: each copy takes up to 6 GB.
 test: .venv/installed-dev
-	$(PYTEST) --dist worksteal -m "not model"
+	$(PYTEST) --dist worksteal -m "not model" --ignore tests/kernels/test_compile.py
 	$(BIN)/python -m pytest --quiet -m model
+
+# Every kernel, for each GPU that it claims. It needs none of them.
+test-compile: .venv/installed-dev
+	$(PYTEST) --dist worksteal tests/kernels/test_compile.py
 
 # The other ends of the supported ranges: the newest Triton, vLLM's, and the oldest transformers.
 # First, the transports' libraries, which cannot be imported without GPUs, against their doubles'
