@@ -22,7 +22,7 @@ from moekit.backends.flashinfer import colonels, cute_dsl, library
 from moekit.backends.flashinfer.layout import interleave, pad
 from moekit.backends.routing import route_on_device
 from moekit.experts import description_of, own_weights
-from moekit.measuring.accuracy import error_bound, exact_output, relative_error
+from moekit.measuring.accuracy import error_bound, exact_outputs, relative_error
 from moekit.measuring.timing import time_calls
 from moekit.measuring.workloads import (
     SHAPES,
@@ -207,8 +207,7 @@ def rows_of(workload: Workload, counts: list[int]) -> Iterator[dict[str, Any]]:
             row["us"] = f"{time_calls(calls[tactic], batches, DEVICE, REPLAYS):.1f}"
             timed.append((row, calls[tactic](*batches[0])))
     # Last, as the reference's work would heat the GPU for one contender only.
-    together = tuple(map(torch.cat, zip(*firsts, strict=True)))
-    exact = dict(zip(counts, exact_output(layer, together).split(counts), strict=True))
+    exact = dict(zip(counts, exact_outputs(layer, firsts), strict=True))
     for row, output in timed:
         error = relative_error(output, exact[row["tokens"]])
         # Colonels' own sums in bf16 can pass moekit's bound, which the error column then shows.
@@ -267,15 +266,13 @@ def main() -> None:
     path = arguments.folder / "flashinfer.csv"
     with compiling.compilers() as pool, path.open("w", buffering=1) as file:
         compiled = {
-            key: [pool.submit(compiling.compile_config, one, count, None) for count in counts]
-            for key, one in workloads.items()
+            key: pool.submit(compiling.compile_layer, one, counts) for key, one in workloads.items()
         }
         library.module("fused_moe")  # which takes seconds, so it is imported meanwhile
         writer = csv.DictWriter(file, FIELDS, lineterminator="\n")
         writer.writeheader()
         for (shape, format), workload in workloads.items():
-            for future in compiled[shape, format]:
-                future.result()
+            compiled[shape, format].result()
             rows = rows_of(workload, counts)
             writer.writerows(row | {"shape": shape, "format": format} for row in rows)
     print(torch.cuda.get_device_name(), tables(path), sep="\n")

@@ -15,8 +15,8 @@ import torch
 
 from moekit import Activation, Format
 from moekit.experts import backend_of
-from moekit.measuring.accuracy import exact_output
-from moekit.measuring.compiling import compile_config, compilers
+from moekit.measuring.accuracy import exact_outputs
+from moekit.measuring.compiling import compile_layer, compilers
 from moekit.measuring.figures import check
 from moekit.measuring.timing import Ceilings, measure_ceilings, time_calls, work_of
 from moekit.measuring.workloads import Shape, Workload, random_batches, random_layer
@@ -69,12 +69,6 @@ def is_cliff(row: dict[str, Any]) -> bool:
     return float(row["us"]) > 1.5 * float(row["floor_us"]) + 10
 
 
-def compile_layer(workload: Workload, counts: list[int]) -> None:
-    """In one process, since the counts share most of their kernels."""
-    for tokens in counts:
-        compile_config(workload, tokens, None)
-
-
 def rows_of(
     workload: Workload, counts: list[int], device: torch.device, ceilings: Ceilings
 ) -> Iterator[dict[str, Any]]:
@@ -82,9 +76,7 @@ def rows_of(
     backend_of(layer.experts).schedule(workload.shape.top_k, workload.dtype).forget_file()
     batches = [random_batches(workload, tokens, device) for tokens in counts]
     times = [time_calls(lambda x, logits: layer(x, logits=logits), one, device) for one in batches]
-    # The reference's time goes to dequantizing experts, so it takes all batches at once.
-    x, logits = map(torch.cat, zip(*(one[0] for one in batches), strict=True))
-    outputs = exact_output(layer, (x, logits)).split(counts)
+    outputs = exact_outputs(layer, [one[0] for one in batches])
     for tokens, one, time, exact in zip(counts, batches, times, outputs, strict=True):
         error, kernel = check(layer, one[0], exact)
         floor = work_of(layer, tokens, workload.dtype).floor(ceilings)

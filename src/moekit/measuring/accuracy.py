@@ -22,6 +22,12 @@ def exact_output(layer: MoE, batch: Batch) -> torch.Tensor:
     return _exact_routed(layer, x, route(scores_of(layer.router, logits, None)))
 
 
+def exact_outputs(layer: MoE, batches: list[Batch]) -> tuple[torch.Tensor, ...]:
+    """All in one pass, as the reference's time goes to dequantizing experts."""
+    x, logits = map(torch.cat, zip(*batches, strict=True))
+    return exact_output(layer, (x, logits)).split([len(rows) for rows, _ in batches])
+
+
 def exact_block_output(block: MoE, x: torch.Tensor, routing: Routing) -> torch.Tensor:
     """Likewise with the shared expert. A logit's last bit can tip the routing, so it is given."""
     output, x = _exact_routed(block, x, routing), x.float()

@@ -63,3 +63,9 @@ def compile_config(workload: Workload, tokens: int, config: KernelConfig | None)
         Pipeline(backend.description, backend.gpu, shape.top_k, compile_only=True).run(
             x, scores, config, summed=True
         )
+
+
+def compile_layer(workload: Workload, counts: list[int]) -> None:
+    """In one process, since the counts share most of their kernels."""
+    for tokens in counts:
+        compile_config(workload, tokens, None)

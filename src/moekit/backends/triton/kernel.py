@@ -28,8 +28,6 @@ if TYPE_CHECKING:
     from moekit.kernels.prologue import Prologue
     from moekit.kernels.topk import Logits
 
-_INVARIANT_BLOCK_M = 64
-
 
 class CallKind(NamedTuple):
     """All that decides whether a kernel can run a call."""
@@ -92,8 +90,8 @@ class GemmKernel(abc.ABC):
         return False
 
     def invariant_config(self, problem: Problem, tokens: int) -> KernelConfig:
-        """For `batch_invariant`: whatever `tokens` is, a row's result has the same bits."""
-        return self.first_config(problem, _INVARIANT_BLOCK_M)
+        """Of the last resort, for `batch_invariant`: a row has the same bits for any `tokens`."""
+        raise NotImplementedError
 
     def legal_tiles(self, problem: Problem, block_m: int, *, up: bool) -> list[Any]:
         tiles = dict.fromkeys(self.tiles(problem, block_m, up=up))
@@ -163,6 +161,10 @@ class GroupedKernel(GemmKernel):
 class UnpermutedKernel(GemmKernel):
     """The whole layer, route by route. It only gives weighted sums, and a hole costs it time."""
 
+    def candidates(self, problem: Problem, tokens: int) -> Candidates:
+        sparse = tokens <= 16 and is_sparse(problem, tokens)
+        return Candidates([1] if tokens == 1 or sparse else [], decisive=tokens == 1)
+
     @abc.abstractmethod
     def routes_itself(self, layer: Description, top_k: int) -> bool:
         """Whether it takes a single token's logits, in place of a routing."""
@@ -187,6 +189,11 @@ def gemm_module(module: str) -> ModuleType:
 
 def power_above(value: float) -> int:
     return 1 << max(0, math.ceil(value) - 1).bit_length()
+
+
+def is_sparse(problem: Problem, tokens: int) -> bool:
+    """Whether few routes share an expert."""
+    return problem.load(tokens) <= 0.5
 
 
 def busy_load(load: float) -> float:

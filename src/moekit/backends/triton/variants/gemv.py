@@ -8,13 +8,13 @@ import torch
 
 from moekit.backends.interface import Description
 from moekit.backends.triton.availability import HOPPER
-from moekit.backends.triton.kernel import CallKind, UnpermutedKernel, power_above
+from moekit.backends.triton.kernel import CallKind, UnpermutedKernel, is_sparse, power_above
 from moekit.backends.triton.precision import weight_bits, weights_of
 from moekit.backends.triton.variants import sm90
 from moekit.formats.tensors import QuantizedWeight
 from moekit.formats.weights import Weight
 from moekit.kernels.gemm.tile import GemvTile
-from moekit.tuning.records import Candidates, KernelConfig, Problem
+from moekit.tuning.records import KernelConfig, Problem
 
 if TYPE_CHECKING:
     from moekit.backends.triton.pipeline import Pipeline
@@ -63,12 +63,8 @@ class GemvKernel(UnpermutedKernel):
         return next(filter(None, reasons), None)
 
     def default(self, problem: Problem, tokens: int) -> KernelConfig | None:
-        wins = tokens <= 8 and _is_sparse(problem, tokens) and _beats_grouping(problem, tokens)
+        wins = tokens <= 8 and is_sparse(problem, tokens) and _beats_grouping(problem, tokens)
         return self.first_config(problem, 1) if tokens == 1 or wins else None
-
-    def candidates(self, problem: Problem, tokens: int) -> Candidates:
-        sparse = tokens <= 16 and _is_sparse(problem, tokens)
-        return Candidates([1] if tokens == 1 or sparse else [], decisive=tokens == 1)
 
     def tiles(self, problem: Problem, block_m: int, *, up: bool) -> Iterator[GemvTile]:
         tiles = list(dict.fromkeys(_shapes(problem, up)))
@@ -104,10 +100,6 @@ class GemvKernel(UnpermutedKernel):
             )
         )
         return layer.run(launcher, x, *routing)
-
-
-def _is_sparse(problem: Problem, tokens: int) -> bool:
-    return problem.load(tokens) <= 0.5
 
 
 def _beats_grouping(problem: Problem, tokens: int) -> bool:

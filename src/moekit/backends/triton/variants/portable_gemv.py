@@ -20,7 +20,7 @@ from moekit.backends.triton.variants.portable import planes_of, weight_planes
 from moekit.backends.triton.variants.sm90 import in_vectors, why_not_16_bit_inputs
 from moekit.formats.tensors import QuantizedWeight
 from moekit.kernels.gemm.tile import Tile
-from moekit.tuning.records import Candidates, KernelConfig, Problem
+from moekit.tuning.records import KernelConfig, Problem
 
 if TYPE_CHECKING:
     from moekit.backends.triton.pipeline import Pipeline
@@ -61,10 +61,6 @@ class PortableGemvKernel(UnpermutedKernel):
         # It reads and dequantizes an expert again for each route.
         sparse = tokens <= 4 and problem.load(tokens) <= (0.1 if problem.weight_bits == 4 else 0.3)
         return self.first_config(problem, 1) if tokens == 1 or sparse else None
-
-    def candidates(self, problem: Problem, tokens: int) -> Candidates:
-        sparse = tokens <= 16 and problem.load(tokens) <= 0.5
-        return Candidates([1] if tokens == 1 or sparse else [], decisive=tokens == 1)
 
     def tiles(self, problem: Problem, block_m: int, *, up: bool) -> Iterator[Tile]:
         # A warp takes 16 rows, which are `block_n` outputs for each lane.
