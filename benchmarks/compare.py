@@ -48,8 +48,9 @@ OFF_GRID = (
     ("glm-4.5-air", "fp8-block"),
     ("llama-4-scout", "bf16"),
     ("granite-1b", "bf16"),
+    ("nemotron-3-super-tp2", "nvfp4"),
 )
-OFF_GRID_TOKENS = (3, 200, 1000)
+OFF_GRID_TOKENS = (1, 3, 200, 1000)
 SKEWED_TOKENS = (32, 2048)
 # With three routes in four being holes, four times these tokens give a standard cell's rows.
 HOLED_SHAPE, HOLED_TOKENS = "qwen3-30b", (8, 128, 2048)

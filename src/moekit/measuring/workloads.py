@@ -61,6 +61,7 @@ SHAPES = {
     "glm-4.5-air": Shape(128, 8, 4096, 1408, groups=(1, 1)),
     "llama-4-scout": Shape(16, 1, 5120, 8192),
     "granite-1b": Shape(32, 8, 1024, 512),
+    "nemotron-3-super-tp2": Shape(512, 22, 1024, 1344, "relu2", gated=False, groups=(1, 1)),
 }
 STANDARD = (
     *(
