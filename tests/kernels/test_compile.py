@@ -249,8 +249,19 @@ def test_sm90_multiplies_4_bit_weights_in_fp8(chosen, format, input_format, weig
 def test_marked_copies_get_their_hints(case, copies):
     chosen, arguments = SM90[case]
     up = next(one for one in kernels_of(90, chosen, **arguments) if "gemm" in one.name)
-    hinted = r"evict_(first|last).*?(cp\.async\.(?:cg|bulk\.tensor))\S*L2::cache_hint"
+    hinted = r"evict_(first|last).*?(cp\.async\.(?:cg|bulk\.tensor))(?:\.3d)?\.shared\S*L2::cache"
     assert dict(re.findall(hinted, up.asm["ptx"])) == copies
+
+
+@pytest.mark.parametrize("case", ["persistent block", "weight-only block", "portable"])
+def test_rows_are_kept_in_l2_only_where_the_combine_discards_them(case, monkeypatch):
+    chosen, arguments = SM90.get(case, (None, {}))
+    for most, expected in ((1 << 30, True), (0, False)):
+        monkeypatch.setattr("moekit.backends.triton.pipeline._MOST_KEPT_BYTES", most)
+        *_, up, down, combine = (one.asm["ptx"] for one in kernels_of(90, chosen, **arguments))
+        stores = r"(st\.global|global\.shared::cta)\S*L2::cache_hint"
+        assert [bool(re.search(stores, ptx)) for ptx in (up, down)] == [expected] * 2
+        assert ("discard.global.L2" in combine) == expected
 
 
 @pytest.mark.parametrize("end", ["// moekit: barriers %r2", "$L__BB0_7:"])

@@ -177,9 +177,10 @@ class TritonBackend(Backend):
         from moekit.backends.triton.pipeline import permute_strategy
 
         layer, sizes = self.description, dict[object, int]()
+        kept = self.pipeline(top_k).most_kept_tokens
         for tokens in range(1, min(max_tokens, self._chunk(top_k, self._dtypes()[0])) + 1):
             live = self._live(tokens)
-            limits = (tokens == 1, _needs_permutation(tokens, live, top_k))
+            limits = (tokens == 1, tokens <= kept, _needs_permutation(tokens, live, top_k))
             strategy = permute_strategy(tokens, top_k, layer.global_experts)
             sizes.setdefault((step_of(live), strategy, limits), tokens)
         return sorted({*sizes.values(), max_tokens})

@@ -36,6 +36,11 @@ from moekit.routing import Routing, Scores
 from moekit.sizes import round_up
 from moekit.tuning.records import Gpu, KernelConfig
 
+# Of a call's rows, between the GEMMs and after them. With more, too small a share fits L2 to pay
+# for discarding them all.
+_MOST_KEPT_BYTES = 128 << 20
+_AS_USUAL, _KEPT = tl.constexpr(""), tl.constexpr("evict_last")
+
 
 class PermuteStrategy(NamedTuple):
     block: int  # the routes that one program has room for, or 0 for many programs
@@ -60,6 +65,8 @@ class _Variant(NamedTuple):
     routes_itself: bool
     launcher: Launcher
     formats: ActivationFormats
+    up: Projection
+    down: Projection
 
 
 class Pipeline:
@@ -72,9 +79,14 @@ class Pipeline:
         up, down = self.matrix(layer.up, layer.up_bias), self.matrix(layer.down, layer.down_bias)
         gate = up if layer.gate is None else self.matrix(layer.gate, layer.gate_bias)
         gated, slots = tl.constexpr(layer.gate is not None), tl.constexpr(top_k)
-        self.up = Projection(up, gate, gated, tl.constexpr(layer.activation), None, slots)
-        self.down = Projection(down, down, tl.constexpr(False), None, None, slots)
+        self.up = Projection(
+            up, gate, gated, tl.constexpr(layer.activation), None, slots, _AS_USUAL
+        )
+        self.down = Projection(down, down, tl.constexpr(False), None, None, slots, _AS_USUAL)
         self.sizes = tl.constexpr(Sizes(top_k, layer.global_experts, layer.local_experts))
+        route_bytes = 2 * (layer.hidden_size + layer.intermediate_size)
+        # The rows of a call up to this size stay in L2, which has only been timed on Hopper.
+        self.most_kept_tokens = _MOST_KEPT_BYTES // (top_k * route_bytes) * (gpu.architecture == 90)
         self._variants: dict[Hashable, _Variant] = {}
 
     def run(
@@ -86,7 +98,7 @@ class Pipeline:
         # Hashing a config's fields would take microseconds of every call.
         key = (id(config), steps)
         if (variant := self._variants.get(key)) is None:
-            variant = self._variants[key] = self._variant(config, x.dtype)
+            variant = self._variants[key] = self._variant(config, x)
         if variant.is_grouped:
             return self._run_grouped(variant, x, choice, strategy, summed)
         kernel = cast(UnpermutedKernel, variant.kernel)
@@ -102,7 +114,8 @@ class Pipeline:
         """How a call is permuted, and all but its config that decides which kernels it starts."""
         tokens, sizes = x.shape[0], self.sizes.value
         strategy = permute_strategy(tokens, sizes.top_k, sizes.experts)
-        return strategy, (summed, tokens == 1, strategy, _kind_of(x, choice))
+        limits = (tokens == 1, tokens <= self.most_kept_tokens)
+        return strategy, (summed, limits, strategy, _kind_of(x, choice))
 
     def matrix(self, values: Weight | Rows, bias: torch.Tensor | None = None) -> Matrix:
         return as_matrix(values, bias, fp8_type=self.gpu.architecture >= 89)
@@ -120,15 +133,17 @@ class Pipeline:
         job = quantize_job(x, format, self._input_scale(format), order)
         return Prologue(quantize=job) if fits(job) else None
 
-    def _variant(self, config: KernelConfig, dtype: torch.dtype) -> _Variant:
+    def _variant(self, config: KernelConfig, x: Rows) -> _Variant:
         kernel, launcher = KERNELS[config.kernel], Launcher(compile_only=self._compile_only)
-        call = CallKind(self.layer, self.gpu, self.sizes.value.top_k, dtype, None)
+        call = CallKind(self.layer, self.gpu, self.sizes.value.top_k, x.dtype, None)
         formats = activation_formats(call, config)
         routes = isinstance(kernel, UnpermutedKernel) and kernel.routes_itself(
             call.layer, call.top_k
         )
         is_grouped = isinstance(kernel, GroupedKernel)
-        return _Variant(config, kernel, is_grouped, routes, launcher, formats)
+        eviction = _KEPT if x.shape[0] <= self.most_kept_tokens else _AS_USUAL
+        up, down = (one._replace(eviction=eviction) for one in (self.up, self.down))
+        return _Variant(config, kernel, is_grouped, routes, launcher, formats, up, down)
 
     def _run_grouped(
         self,
@@ -139,7 +154,7 @@ class Pipeline:
         summed: bool,
     ) -> torch.Tensor:
         layer, kernel = self.layer, cast(GroupedKernel, variant.kernel)
-        config, *_, launcher, (token_format, hidden_format) = variant
+        config, *_, launcher, (token_format, hidden_format), up, down = variant
         # First, as the prologue runs beside the router, and must not be given its memory.
         prologue = kernel.prologue(self, x, token_format) if isinstance(x, torch.Tensor) else None
         prologue = NO_PROLOGUE if prologue is None else prologue
@@ -171,19 +186,19 @@ class Pipeline:
         )
         # Where the GEMMs overlap, the outputs must not be given the tokens' memory.
         outputs = allocate() if kernel.overlaps_gemms(config) else None
-        up = self.up._replace(input_weights=routes.weights) if layer.weight_on_input else self.up
+        up = up._replace(input_weights=routes.weights) if layer.weight_on_input else up
         hidden = self._up(
             kernel, launcher.step("up"), x, up, permutation, rows, config, hidden_format
         )
         del x, prologue
         outputs = allocate() if outputs is None else outputs
-        down = GemmCall(hidden, self.down, permutation, outputs, config.block_m, config.down)
-        kernel.launch(launcher, self, down)
-        del hidden, down
-        if not summed:
-            return combine(launcher, outputs, permutation.row_of_route, None, routes.ids.numel(), 1)
-        weights = None if layer.weight_on_input else routes.weights
-        return combine(launcher, outputs, permutation.row_of_route, weights, *routes.ids.shape)
+        gemm = GemmCall(hidden, down, permutation, outputs, config.block_m, config.down)
+        kernel.launch(launcher, self, gemm)
+        spent = _data_of(hidden) if down.eviction is _KEPT else None
+        del hidden, gemm
+        weights = routes.weights if summed and not layer.weight_on_input else None
+        tokens, top_k = routes.ids.shape if summed else (routes.ids.numel(), 1)
+        return combine(launcher, outputs, permutation.row_of_route, weights, tokens, top_k, spent)
 
     def _expert_map(self) -> torch.Tensor | None:
         return None if self.layer.expert_map is None else dense(self.layer.expert_map)
@@ -228,7 +243,7 @@ class Pipeline:
     ) -> Rows:
         """The activations between the GEMMs, in `format`."""
 
-        def launch(out: Rows) -> None:
+        def launch(up: Projection, out: Rows) -> None:
             kernel.launch(
                 launcher, self, GemmCall(x, up, permutation, out, config.block_m, config.up)
             )
@@ -249,10 +264,11 @@ class Pipeline:
         else:
             # Rows that holes leave unwritten must not steer a shared scale either.
             allocate = torch.zeros if has_tensor_scale(format) and static is None else torch.empty
-            launch(exact := allocate(shape, dtype=kernel.unquantized_dtype(config), device=device))
+            exact = allocate(shape, dtype=kernel.unquantized_dtype(config), device=device)
+            launch(up._replace(eviction=_AS_USUAL), exact)  # which nothing discards
             order = kernel.column_order(self.down)
             return quantize_rows(launcher, exact, format, static, x.dtype, order)
-        launch(hidden)
+        launch(up, hidden)
         return hidden
 
 
@@ -262,6 +278,10 @@ def _kind_of(x: Rows, choice: Routing | Scores) -> Hashable:
     if isinstance(choice, Scores):
         return x.dtype, rows, choice.kind()
     return x.dtype, rows, choice.ids.dtype, choice.weights.dtype
+
+
+def _data_of(rows: Rows) -> torch.Tensor:
+    return rows if isinstance(rows, torch.Tensor) else rows.data
 
 
 def _dense(x: Rows) -> Rows:

@@ -21,6 +21,7 @@ class Projection(NamedTuple):
     activation: Any  # a constexpr Activation, or None
     input_weights: Any  # one a route, where a route's weight multiplies its input
     top_k: Any  # constexpr
+    eviction: Any  # constexpr: the policy of its stores. After "evict_last", `combine` discards.
 
 
 @triton.jit

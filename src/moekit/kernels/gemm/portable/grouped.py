@@ -115,7 +115,9 @@ def _write_block(
         values, scale = quantize_groups(tl.where(inside, values, 0.0))
         target = out.scale + row * out.layout.scale_strides[1] + first // plan.rows
         tl.store(target, scale, live & (first < width))
-    tl.store(out.data + row * width + place, values, live & inside)
+    tl.store(
+        out.data + row * width + place, values, live & inside, eviction_policy=projection.eviction
+    )
 
 
 @triton.jit

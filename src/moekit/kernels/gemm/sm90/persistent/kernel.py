@@ -223,6 +223,7 @@ def _store(
     row: gl.tensor,
     rows: gl.tensor,
     column: gl.tensor,
+    kept: gl.constexpr,
 ) -> None:
     if out.layout.group_columns:
         largest = largest_magnitude(values)
@@ -241,7 +242,9 @@ def _store(
     buffer.store(values)
     hopper.fence_async_shared()
     barrier()
+    evict("last", kept)
     tma_store(out_map, _clipped(row, rows, column), view(buffer, [1, 64, 128], 3))
+    evict("as usual", kept)
 
 
 @gluon.jit
@@ -255,6 +258,7 @@ def _consume(
     steps: gl.constexpr = triton.cdiv(args.source.layout.columns, ring.x.shape[2])
     lane = gl.arange(0, 64, gl.SliceLayout(1, mma_layout(128, ring.x.dtype)))[:, None]
     up: gl.constexpr = args.projection.activation is not None
+    kept: gl.constexpr = args.projection.eviction == "evict_last"
     step, latest = 0, -1
     place = receive(ring, step)
     while place[3] > 0:
@@ -289,13 +293,14 @@ def _consume(
             right = _finish(right, args.projection.weights, place[0], second, factor)
             if args.projection.gated:
                 hidden = gated(left, right, args.projection.activation)
-                _store(args.out, out_map, staging, 0, hidden, row, rows, first)
+                _store(args.out, out_map, staging, 0, hidden, row, rows, first, kept)
             else:
                 for half in gl.static_range(2):
                     values = (left, right)[half]
                     if args.projection.activation is not None:
                         values = curve(values, args.projection.activation)
-                    _store(args.out, out_map, staging, half, values, row, rows, first + half * 128)
+                    start = first + half * 128
+                    _store(args.out, out_map, staging, half, values, row, rows, start, kept)
         step += steps
         place = receive(ring, step)
     if up and latest < args.early:

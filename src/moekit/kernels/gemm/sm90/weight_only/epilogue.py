@@ -40,7 +40,12 @@ def _finish(values: gl.tensor, half: Half, terms: gl.tuple, factor: gl.tensor) -
 
 @gluon.jit
 def _store(
-    out: gl.tensor, values: gl.tensor, half: Half, at: gl.tuple, staged: gl.constexpr
+    out: gl.tensor,
+    values: gl.tensor,
+    half: Half,
+    at: gl.tuple,
+    staged: gl.constexpr,
+    eviction: gl.constexpr,
 ) -> None:
     skipped, count = at
     width: gl.constexpr = padded(half.matrix.layout.rows)
@@ -65,7 +70,7 @@ def _store(
     values = gl.convert_layout(values, layout)
     if half.matrix.layout.rows < width:
         values = gl.where(column_at(column) < half.matrix.layout.rows, values, 0.0)
-    gl.store(out + (token * width + column), values, live)
+    gl.store(out + (token * width + column), values, live, eviction_policy=eviction)
 
 
 @gluon.jit
@@ -100,5 +105,5 @@ def write(
     else:
         if projection.activation is not None:
             above, below = curve(above, projection.activation), curve(below, projection.activation)
-        _store(out, above, halves[0], (skipped, count), staged)
-    _store(out, below, halves[1], (skipped, count), staged)
+        _store(out, above, halves[0], (skipped, count), staged, projection.eviction)
+    _store(out, below, halves[1], (skipped, count), staged, projection.eviction)
