@@ -16,7 +16,7 @@ from moekit.backends.triton.variants import KERNELS
 from moekit.backends.triton.variants.block_scaled import NATIVE_PAIRS
 from moekit.experts import description_of
 from moekit.formats.weights import select_experts
-from moekit.kernels import cache_key, elementwise, expert_cache, pdl
+from moekit.kernels import cache_key, elementwise, expert_cache, pdl, topk
 from moekit.kernels.gemm.sm90.barriers import drop_marked_barriers
 from moekit.kernels.launcher import Launcher
 from moekit.kernels.operands import as_matrix
@@ -213,6 +213,14 @@ def test_the_expert_caches_kernels_compile(architecture):
         assert not offline.count_spills(offline.disassemble(kernel)), kernel.name
     # A narrower load would waste most of each request on the bus.
     assert all("ld.global.cg.v4" in kernel.asm["ptx"] for kernel in kernels[2:])
+
+
+@pytest.mark.parametrize("experts", [128, 512])
+def test_on_sm90_no_warp_of_the_top_k_waits_for_another(experts):
+    scores = scores_of(Router(experts, 8), torch.zeros(8, experts), None)
+    with offline.compiling_for(90) as kernels:
+        topk.route(Launcher(), scores)
+    assert not any(text.startswith("BAR") for _, text in offline.disassemble(*kernels))
 
 
 @pytest.mark.parametrize("case", SM90)

@@ -100,6 +100,20 @@ def _unaligned(index: tl.tensor, token: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _warps_by_token(start: tl.tensor, offsets: tl.tensor) -> tl.tensor:
+    """`start + offsets`, for a load that gives each token a warp.
+
+    Triton spreads lanes along the most contiguous dimension, and warps along the next. Its releases
+    break the tie between tokens and parts differently, so this breaks it for them. The claim makes
+    no load wider, as only the lanes' dimension can be vectorized.
+    """
+    pointers = start + offsets
+    if pointers.shape[0] > 1:
+        pointers = tl.max_contiguous(pointers, [2, 1, 32])
+    return pointers
+
+
+@triton.jit
 def _score(logit: tl.tensor, top: tl.tensor, total: tl.tensor, rule: tl.constexpr) -> tl.tensor:
     if rule.scoring == "softmax":
         score = tl.exp(logit - top) / total
@@ -150,7 +164,7 @@ def choose(
     expert = part * topk.part_size + lane
     real = (lane < topk.part_size) & (expert < rule.num_experts)
     place = _unaligned(expert, token)
-    raw = tl.load(row + place, real, 0.0, cache_modifier=cache).to(tl.float32)
+    raw = tl.load(_warps_by_token(row, place), real, 0.0, cache_modifier=cache).to(tl.float32)
     logit = _bounded(raw)
     keys = tl.where(real, _key(logit), _TAKEN)
     top = _value(_largest(keys))
@@ -167,7 +181,8 @@ def choose(
         if steered:
             merit = _score(logit, top, total, rule)
             if logits.bias is not None:
-                merit += tl.load(logits.bias + place, real, 0.0, cache_modifier=cache)
+                bias = _warps_by_token(logits.bias, place)
+                merit += tl.load(bias, real, 0.0, cache_modifier=cache)
             merits = tl.where(real, _key(_bounded(tl.where(raw != raw, raw, merit))), _TAKEN)
         if rule.groups is not None and rule.groups[1] < rule.groups[0]:
             merits = _drop_groups(merits, part, topk)
