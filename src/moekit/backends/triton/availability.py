@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from moekit.kernels.launcher import Launcher
 
 # Values of `platform_of` on which the tests have been run.
-HOPPER, INTERPRETER = "sm_90, Triton 3.6", "the interpreter"
+HOPPER = tuple(f"sm_90, Triton {release}" for release in ("3.6", "3.8", "3.9"))
+INTERPRETER = "the interpreter"
 
 _STAY = contextlib.nullcontext()
 

@@ -17,7 +17,7 @@ from moekit.kernels.launcher import Launcher
 from moekit.kernels.operands import Matrix, as_matrix
 from moekit.tuning.records import Gpu
 
-_HAS_RUN_ON = (None, HOPPER, INTERPRETER)
+_HAS_RUN_ON = (None, *HOPPER, INTERPRETER)
 # A program holds whole rows in its registers.
 _MOST_COLUMNS = 16384
 _PER_PROGRAM, _PER_WARP = 4096, 1024  # weights

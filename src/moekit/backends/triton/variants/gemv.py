@@ -40,7 +40,7 @@ _MOST_COMPARED = {4: 2048, 8: 5120, 16: 5120}
 
 class GemvKernel(UnpermutedKernel):
     name = "gemv"
-    has_run_on = (HOPPER,)
+    has_run_on = HOPPER
     tile_type = GemvTile
     choices: ClassVar = {
         "block_m": (1,),

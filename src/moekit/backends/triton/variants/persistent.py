@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 class PersistentKernel(GroupedKernel):
     name = "persistent"
-    has_run_on = (HOPPER,)
+    has_run_on = HOPPER
     first_row = 64  # which keeps the coordinates of its ragged TMA maps from going negative
     choices: ClassVar = {
         "block_m": (128, 192),

@@ -45,7 +45,7 @@ _PLANES = weakref.WeakKeyDictionary["Pipeline", dict[torch.dtype, tuple[int, int
 
 class PortableKernel(GroupedKernel):
     name = "portable"
-    has_run_on = (HOPPER, INTERPRETER)
+    has_run_on = (*HOPPER, INTERPRETER)
     runs_everything = True
     choices: ClassVar = {
         "block_m": (8, 16, 32, 64, 128, 256),

@@ -34,7 +34,7 @@ _LONG_K = 4096  # of `down`, from which its few outputs need small programs to f
 
 class PortableGemvKernel(UnpermutedKernel):
     name = "portable_gemv"
-    has_run_on = (HOPPER, INTERPRETER)
+    has_run_on = (*HOPPER, INTERPRETER)
     choices: ClassVar = {
         "block_m": (1,),
         "block_n": (2, 4, 8, 16, 32),

@@ -56,7 +56,7 @@ _MOST_OVERLAPPED = 64
 
 class WeightOnlyKernel(GroupedKernel):
     name = "weight_only"
-    has_run_on = (HOPPER,)
+    has_run_on = HOPPER
     width_multiple = 64
     choices: ClassVar = {
         "block_m": tuple(_WIDTHS),
