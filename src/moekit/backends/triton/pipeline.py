@@ -38,7 +38,7 @@ from moekit.tuning.records import Gpu, KernelConfig
 
 # Of a call's rows, between the GEMMs and after them. With more, too small a share fits L2 to pay
 # for discarding them all.
-_MOST_KEPT_BYTES = 128 << 20
+_MOST_KEPT_BYTES = 80 << 20
 _AS_USUAL, _KEPT = tl.constexpr(""), tl.constexpr("evict_last")
 
 

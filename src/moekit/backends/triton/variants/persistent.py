@@ -68,7 +68,10 @@ class PersistentKernel(GroupedKernel):
             dataclasses.replace(tile, stages_per_fetch=2) if tile.num_stages == 4 else tile
             for tile in (config.up, config.down)
         )
-        return dataclasses.replace(config, up=dataclasses.replace(up, l2_hints=1), down=down)
+        up = dataclasses.replace(up, l2_hints=1)
+        # With room to spare in a tile, no weight is read twice, and L2 is better left to the rows.
+        down = dataclasses.replace(down, l2_hints=int(load <= 64))
+        return dataclasses.replace(config, up=up, down=down)
 
     def candidates(self, problem: Problem, tokens: int) -> Candidates:
         load = problem.load(tokens)

@@ -90,10 +90,10 @@ def _memory_bound(problem: Problem, block_m: int, up: bool) -> Tile:
         block_k = min(1024 // bits if block_m < 32 else 128, max(64, power_above(size_k)))
         return Tile(64, block_k, 3, 2, 4)
     if block_m == 32:
-        return Tile(64, 128, 3, 2 if bits == 4 else 4)
+        return Tile(64, 128, 3, 2 if bits == 4 and not (up and problem.gated) else 4)
     if bits == 4 and block_m == 16:
         # With fewer rows, a step would copy more of the activations than of the weights.
-        return Tile(64, 128 if up and problem.gated else 256, 3, 2)
+        return Tile(64, 256, 3, 2)
     if bits == 4 and problem.size_k(not up) <= _THIN:
         return Tile(16, 256, 4, 1)
     return Tile(32, 256 if bits < 16 or _has_large_mma(problem) else 128, 3, 2)
@@ -118,7 +118,9 @@ def _compute_bound(problem: Problem, block_m: int, up: bool) -> Tile:
         # `mma.sync` holds a step's activations in registers, and more would spill.
         return Tile(block_n, 64, 4, 4, blocks)
     if is_large:
-        return Tile(block_n, 64, 3, 4, blocks) if blocks > 1 else Tile(block_n, 128, 2, 4)
+        if blocks > 1:
+            return Tile(block_n, 64, 3, 4, blocks)
+        return Tile(block_n, 128, 2, block_n // 16)  # a warp for each 16 rows of an accumulator
     return Tile(block_n, 128, 3, 4, blocks)
 
 
