@@ -22,7 +22,9 @@ COUNTS = [*range(1, 140), *range(140, MOST, 37), 256, 512, 1024, 2048, MOST]
 
 
 @pytest.fixture
-def variants():
+def variants(monkeypatch):
+    # So that calls on both sides of this limit are among the counts.
+    monkeypatch.setattr("moekit.backends.triton.pipeline._MOST_KEPT_BYTES", 1_500_000)
     with offline.looking_up() as asked:
         yield asked
 

@@ -157,6 +157,10 @@ class GroupedKernel(GemmKernel):
         """Whether down tiles can start while up tiles still read the tokens."""
         return False
 
+    def keeps_rows(self, config: KernelConfig) -> bool:
+        """Whether a small call keeps its rows in L2. Both GEMMs may then be compiled twice."""
+        return True
+
 
 class UnpermutedKernel(GemmKernel):
     """The whole layer, route by route. It only gives weighted sums, and a hole costs it time."""

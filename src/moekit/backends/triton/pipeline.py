@@ -141,7 +141,8 @@ class Pipeline:
             call.layer, call.top_k
         )
         is_grouped = isinstance(kernel, GroupedKernel)
-        eviction = _KEPT if x.shape[0] <= self.most_kept_tokens else _AS_USUAL
+        keeps = isinstance(kernel, GroupedKernel) and kernel.keeps_rows(config)
+        eviction = _KEPT if keeps and x.shape[0] <= self.most_kept_tokens else _AS_USUAL
         up, down = (one._replace(eviction=eviction) for one in (self.up, self.down))
         return _Variant(config, kernel, is_grouped, routes, launcher, formats, up, down)
 

@@ -125,6 +125,10 @@ class WeightOnlyKernel(GroupedKernel):
     def overlaps_gemms(self, config: KernelConfig) -> bool:
         return self._signals_rows(config.block_m)
 
+    def keeps_rows(self, config: KernelConfig) -> bool:
+        # Larger tiles do not wait for memory, and are most of a warm-up's time.
+        return config.block_m <= 64
+
     def launch(self, launcher: "Launcher", pipeline: "Pipeline", gemm: GemmCall) -> None:
         source, projection, permutation, out, block_m, tile = gemm
         matrix = pipeline.matrix(source)
