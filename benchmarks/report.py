@@ -91,7 +91,11 @@ def summary(times: Times) -> str:
             ["2048 and 8192 tokens", mean(found, lambda cell: cell.tokens >= 2048)],
             ["bf16 and block FP8", mean(found, lambda cell: cell.format in ("bf16", "fp8-block"))],
             ["MXFP8, NVFP4, MXFP4 and INT4", mean(found, lambda cell: cell.format in packed)],
-            ["all, with tuned files off", mean(ratios(times, "standard", "moekit-untuned"))],
+            ["all, against tuned vLLM too", mean(ratios(times, "standard", against=is_peer))],
+            [
+                "all, with moekit's tuned files off",
+                mean(ratios(times, "standard", "moekit-untuned")),
+            ],
             ["32 and 2048 tokens, uneven routing", mean(ratios(times, "skewed"))],
             ["the lowest cell", f"{min(found.values()):.2f}" if found else ""],
         ]
@@ -123,13 +127,13 @@ def draw(times: Times, path: Path) -> None:
         figure.savefig(path, metadata={"Date": None})
 
 
-def write(table: Path) -> None:
+def tables(times: Times) -> dict[str, dict[Cell, float]]:
+    """Ratios of times, by their titles."""
+
     def variant(name: str, other: str) -> dict[Cell, float]:
         return ratios(times, "standard", f"moekit-{name}", other.__eq__)
 
-    times = read(table)
-    print(summary(times))
-    for title, found in {
+    return {
         "Standard": ratios(times, "standard"),
         "Against tuned vLLM too": ratios(times, "standard", against=is_peer),
         "Tuned files off": ratios(times, "standard", "moekit-untuned"),
@@ -141,8 +145,14 @@ def write(table: Path) -> None:
         "Batch invariant, against vLLM's Triton kernel": variant("invariant", "vllm-triton"),
         "W4A8, against W4A16": variant("w4a8", "moekit"),
         "The deep_gemm backend, against moekit's kernels": variant("deep_gemm", "moekit"),
-        "Peak memory": ratios(read(table, "peak_bytes"), "standard"),
-    }.items():
+    }
+
+
+def write(table: Path) -> None:
+    times = read(table)
+    print(summary(times))
+    memory = {"Peak memory": ratios(read(table, "peak_bytes"), "standard")}
+    for title, found in (tables(times) | memory).items():
         if found:
             print(f"\n{title}\n\n{by_workload(found)}")
     if not any(ratios(times, suite) for suite in ("standard", "off-grid")):

@@ -30,7 +30,9 @@ def test_the_manual_gives_the_stored_results():
     page = (ROOT / "docs/speed.md").read_text(encoding="utf-8")
     standard = REPORT["ratios"](times, "standard")
     assert REPORT["summary"](times) in page
-    assert REPORT["by_workload"](standard) in page
+    tables = {title: found for title, found in REPORT["tables"](times).items() if found}
+    absent = [title for title, found in tables.items() if REPORT["by_workload"](found) not in page]
+    assert absent == ["Against tuned vLLM too", "Tuned files off", "Uneven routing"]  # summarized
     assert f"{REPORT['mean'](standard)}x" in (ROOT / "README.md").read_text(encoding="utf-8")
 
 
