@@ -1,4 +1,4 @@
-"""A call that 7e57a6e took is still taken. Its record is never rewritten: add one for a release."""
+"""A call that a release took is still taken. No record is rewritten: add one for a release."""
 
 import json
 from pathlib import Path

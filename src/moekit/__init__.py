@@ -9,7 +9,7 @@ server whose plug-in is switched off loads nothing of moekit but the switch.
 import importlib
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _MODULES = {
     "Activation": "activation",
