@@ -174,15 +174,11 @@ class TritonBackend(Backend):
         )
 
     def warmup_sizes(self, max_tokens: int, top_k: int) -> list[int]:
-        from moekit.backends.triton.pipeline import permute_strategy
-
-        layer, sizes = self.description, dict[object, int]()
-        kept = self.pipeline(top_k).most_kept_tokens
+        pipeline, sizes = self.pipeline(top_k), dict[object, int]()
         for tokens in range(1, min(max_tokens, self._chunk(top_k, self._dtypes()[0])) + 1):
             live = self._live(tokens)
-            limits = (tokens == 1, tokens <= kept, _needs_permutation(tokens, live, top_k))
-            strategy = permute_strategy(tokens, top_k, layer.global_experts)
-            sizes.setdefault((step_of(live), strategy, limits), tokens)
+            permuted = _needs_permutation(tokens, live, top_k)
+            sizes.setdefault((step_of(live), pipeline.size_class(tokens), permuted), tokens)
         return sorted({*sizes.values(), max_tokens})
 
     def compile_ahead(

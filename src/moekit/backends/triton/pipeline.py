@@ -56,6 +56,14 @@ def permute_strategy(tokens: int, top_k: int, experts: int) -> PermuteStrategy:
     return PermuteStrategy(block, not block or few)
 
 
+class SizeClass(NamedTuple):
+    """What a call's number of tokens decides, besides its config."""
+
+    strategy: PermuteStrategy
+    is_single: bool
+    fits_l2: bool  # whether it has few enough rows to keep them there
+
+
 class _Variant(NamedTuple):
     """What calls of one kind and config share."""
 
@@ -85,8 +93,9 @@ class Pipeline:
         self.down = Projection(down, down, tl.constexpr(False), None, None, slots, _AS_USUAL)
         self.sizes = tl.constexpr(Sizes(top_k, layer.global_experts, layer.local_experts))
         route_bytes = 2 * (layer.hidden_size + layer.intermediate_size)
-        # The rows of a call up to this size stay in L2, which has only been timed on Hopper.
-        self.most_kept_tokens = _MOST_KEPT_BYTES // (top_k * route_bytes) * (gpu.architecture == 90)
+        # Keeping rows in L2 has only been timed on Hopper.
+        kept_bytes = _MOST_KEPT_BYTES if gpu.architecture == 90 else 0
+        self._most_kept_tokens = kept_bytes // (top_k * route_bytes)
         self._variants: dict[Hashable, _Variant] = {}
 
     def run(
@@ -94,28 +103,31 @@ class Pipeline:
     ) -> torch.Tensor:
         """`[tokens, hidden]`, or if not `summed`, `[routes, hidden]`."""
         x = _dense(x)
-        strategy, steps = self.steps_of(x, choice, summed)
+        size, steps = self.steps_of(x, choice, summed)
         # Hashing a config's fields would take microseconds of every call.
         key = (id(config), steps)
         if (variant := self._variants.get(key)) is None:
-            variant = self._variants[key] = self._variant(config, x)
+            variant = self._variants[key] = self._variant(config, x.dtype, size)
         if variant.is_grouped:
-            return self._run_grouped(variant, x, choice, strategy, summed)
+            return self._run_grouped(variant, x, choice, size.strategy, summed)
         kernel = cast(UnpermutedKernel, variant.kernel)
-        if variant.routes_itself and isinstance(choice, Scores) and x.shape[0] == 1:
+        if variant.routes_itself and isinstance(choice, Scores) and size.is_single:
             routing = topk.as_logits(choice), Routes(None, None, self._expert_map(), self.sizes)
         else:
             routing = self._routes(variant.launcher, choice, fused=False)
         return kernel.launch(variant.launcher, self, cast(torch.Tensor, x), routing, config)
 
+    def size_class(self, tokens: int) -> SizeClass:
+        sizes = self.sizes.value
+        strategy = permute_strategy(tokens, sizes.top_k, sizes.experts)
+        return SizeClass(strategy, tokens == 1, tokens <= self._most_kept_tokens)
+
     def steps_of(
         self, x: Rows, choice: Routing | Scores, summed: bool
-    ) -> tuple[PermuteStrategy, Hashable]:
-        """How a call is permuted, and all but its config that decides which kernels it starts."""
-        tokens, sizes = x.shape[0], self.sizes.value
-        strategy = permute_strategy(tokens, sizes.top_k, sizes.experts)
-        limits = (tokens == 1, tokens <= self.most_kept_tokens)
-        return strategy, (summed, limits, strategy, _kind_of(x, choice))
+    ) -> tuple[SizeClass, Hashable]:
+        """A call's size class, and all but its config that decides which kernels it starts."""
+        size = self.size_class(x.shape[0])
+        return size, (summed, size, _kind_of(x, choice))
 
     def matrix(self, values: Weight | Rows, bias: torch.Tensor | None = None) -> Matrix:
         return as_matrix(values, bias, fp8_type=self.gpu.architecture >= 89)
@@ -133,16 +145,16 @@ class Pipeline:
         job = quantize_job(x, format, self._input_scale(format), order)
         return Prologue(quantize=job) if fits(job) else None
 
-    def _variant(self, config: KernelConfig, x: Rows) -> _Variant:
+    def _variant(self, config: KernelConfig, dtype: torch.dtype, size: SizeClass) -> _Variant:
         kernel, launcher = KERNELS[config.kernel], Launcher(compile_only=self._compile_only)
-        call = CallKind(self.layer, self.gpu, self.sizes.value.top_k, x.dtype, None)
+        call = CallKind(self.layer, self.gpu, self.sizes.value.top_k, dtype, None)
         formats = activation_formats(call, config)
         routes = isinstance(kernel, UnpermutedKernel) and kernel.routes_itself(
             call.layer, call.top_k
         )
         is_grouped = isinstance(kernel, GroupedKernel)
         keeps = isinstance(kernel, GroupedKernel) and kernel.keeps_rows(config)
-        eviction = _KEPT if keeps and x.shape[0] <= self.most_kept_tokens else _AS_USUAL
+        eviction = _KEPT if keeps and size.fits_l2 else _AS_USUAL
         up, down = (one._replace(eviction=eviction) for one in (self.up, self.down))
         return _Variant(config, kernel, is_grouped, routes, launcher, formats, up, down)
 
