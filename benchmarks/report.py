@@ -82,7 +82,8 @@ def by_workload(found: dict[Cell, float]) -> str:
 
 
 def summary(times: Times) -> str:
-    found, packed = ratios(times, "standard"), list(GROUPS.values())[-1]
+    by_title, packed = tables(times), list(GROUPS.values())[-1]
+    found = by_title["Standard"]
     return markdown(
         [
             ["Cells", "Geometric mean"],
@@ -91,12 +92,9 @@ def summary(times: Times) -> str:
             ["2048 and 8192 tokens", mean(found, lambda cell: cell.tokens >= 2048)],
             ["bf16 and block FP8", mean(found, lambda cell: cell.format in ("bf16", "fp8-block"))],
             ["MXFP8, NVFP4, MXFP4 and INT4", mean(found, lambda cell: cell.format in packed)],
-            ["all, against tuned vLLM too", mean(ratios(times, "standard", against=is_peer))],
-            [
-                "all, with moekit's tuned files off",
-                mean(ratios(times, "standard", "moekit-untuned")),
-            ],
-            ["32 and 2048 tokens, uneven routing", mean(ratios(times, "skewed"))],
+            ["all, against tuned vLLM too", mean(by_title["Against tuned vLLM too"])],
+            ["all, with moekit's tuned files off", mean(by_title["Tuned files off"])],
+            ["32 and 2048 tokens, uneven routing", mean(by_title["Uneven routing"])],
             ["the lowest cell", f"{min(found.values()):.2f}" if found else ""],
         ]
     )

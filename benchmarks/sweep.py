@@ -19,7 +19,7 @@ from moekit.measuring.accuracy import exact_outputs
 from moekit.measuring.compiling import compile_layer, compilers
 from moekit.measuring.figures import check
 from moekit.measuring.timing import Ceilings, measure_ceilings, time_calls, work_of
-from moekit.measuring.workloads import Shape, Workload, random_batches, random_layer
+from moekit.measuring.workloads import SHAPES, Shape, Workload, random_batches, random_layer
 
 TOKENS = (1, 2, 4, 8, 16, 32, 64, 128)
 FIELDS = ("shape", "format", "tokens", "us", "floor_us", "error", "kernel")
@@ -48,7 +48,7 @@ LAYERS: list[tuple[str, Format | str, Shape]] = [
     ("minimax-m3-tp8", "bf16", Shape(128, 4, 6144, 384, "swiglu-oai", **_BIASED)),
     ("mixtral-8x22b-tp8", "bf16", Shape(8, 2, 6144, 2048)),
     ("nemotron-3-nano-tp2", "nvfp4", Shape(128, 6, 2688, 928, **_NEMOTRON)),
-    ("nemotron-3-super-tp2", "nvfp4", Shape(512, 22, 1024, 1344, **_NEMOTRON)),
+    ("nemotron-3-super-tp2", "nvfp4", SHAPES["nemotron-3-super-tp2"]),
     ("nemotron-3-super-tp4", "fp8-tensor", Shape(512, 22, 1024, 672, **_NEMOTRON)),
     ("nemotron-3-ultra-tp8", "nvfp4", Shape(512, 22, 2048, 640, **_NEMOTRON)),
     ("qwen3-235b-tp4", "fp8-block", Shape(128, 8, 4096, 384)),
