@@ -257,7 +257,8 @@ def test_sm90_multiplies_4_bit_weights_in_fp8(chosen, format, input_format, weig
 def test_marked_copies_get_their_hints(case, copies):
     chosen, arguments = SM90[case]
     up = next(one for one in kernels_of(90, chosen, **arguments) if "gemm" in one.name)
-    hinted = r"evict_(first|last).*?(cp\.async\.(?:cg|bulk\.tensor))(?:\.3d)?\.shared\S*L2::cache"
+    loads = r"(cp\.async\.(?:cg|bulk\.tensor))(?:\.3d)?\.shared"
+    hinted = rf"evict_(first|last).*?{loads}\S*L2::cache_hint"
     assert dict(re.findall(hinted, up.asm["ptx"])) == copies
 
 
@@ -270,6 +271,12 @@ def test_rows_are_kept_in_l2_only_where_the_combine_discards_them(case, monkeypa
         stores = r"(st\.global|global\.shared::cta)\S*L2::cache_hint"
         assert [bool(re.search(stores, ptx)) for ptx in (up, down)] == [expected] * 2
         assert ("discard.global.L2" in combine) == expected
+
+
+def test_the_weight_only_gemms_large_tiles_keep_no_rows_in_l2():
+    chosen, arguments = SM90["weight-only nvfp4"]
+    for kernel in kernels_of(90, chosen, **arguments):
+        assert not re.search(r"evict_last|discard\.global", kernel.asm["ptx"]), kernel.name
 
 
 @pytest.mark.parametrize("end", ["// moekit: barriers %r2", "$L__BB0_7:"])

@@ -29,6 +29,14 @@ HIDDEN, INTERMEDIATE = 704, 320
 TWO_CONSUMERS = config("persistent", 128, (256, 128, 4, 4, 1, 1, 0, 2), (256, 128, 3, 4, 1, 2))
 THREE_CONSUMERS = config("persistent", 192, (256, 128, 3, 4, 1, 1, 0, 2), (256, 128, 3, 4, 1, 2))
 STATIC = {"input_format": "fp8-tensor", "input_scale": 0.03, "down_input_scale": 0.1}
+NARROW_AND_BROAD = pytest.mark.parametrize(
+    ("tokens", "chosen"),
+    [
+        (19, config("weight_only", 16, (64, 128, 5, 4, 1, 4), (128, 128, 3, 4, 4))),
+        (330, config("weight_only", 64, (128, 64, 4, 4, 2), (128, 64, 4, 8, 1, 2))),
+    ],
+    ids=["narrow", "broad"],
+)
 
 
 def error_on(layer, format, tokens, chosen, dtype=torch.bfloat16, rows=None, **arguments):
@@ -83,14 +91,7 @@ def test_fused_routing_with_an_expert_map(options, chosen):
 
 @pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize("format", PACKED, ids=str)
-@pytest.mark.parametrize(
-    ("tokens", "chosen"),
-    [
-        (19, config("weight_only", 16, (64, 128, 5, 4, 1, 4), (128, 128, 3, 4, 4))),
-        (330, config("weight_only", 64, (128, 64, 4, 4, 2), (128, 64, 4, 8, 1, 2))),
-    ],
-    ids=["narrow", "broad"],
-)
+@NARROW_AND_BROAD
 def test_weight_only_gemm(format, layer, tokens, chosen):
     assert error_on(layer, format, tokens, chosen) < 1e-2
 
@@ -121,14 +122,7 @@ def test_weight_only_gemm_at_the_ends_of_its_range(chosen):
     ],
     ids=str,
 )
-@pytest.mark.parametrize(
-    ("tokens", "chosen"),
-    [
-        (19, config("weight_only", 16, (64, 128, 5, 4, 1, 4), (128, 128, 3, 4, 4))),
-        (330, config("weight_only", 64, (128, 64, 4, 4, 2), (128, 64, 4, 8, 1, 2))),
-    ],
-    ids=["narrow", "broad"],
-)
+@NARROW_AND_BROAD
 def test_weight_only_gemm_ends_with_half_a_block(format, layer, intermediate, tokens, chosen):
     assert error_on(layer, format, tokens, chosen, intermediate=intermediate) < 1e-2
 
